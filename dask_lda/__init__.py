@@ -1,0 +1,63 @@
+"""Fisher's linear discriminant analysis for data that does not fit one machine."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from dask_lda.errors import (
+    DamagedStoreError,
+    DaskLDAError,
+    InputError,
+    OutputConflictError,
+    TooFewClassesError,
+    TooLargeError,
+    TransientError,
+)
+
+if TYPE_CHECKING:
+    from dask_lda.core.statistics import ClassStatistics
+    from dask_lda.engine.progress import progress
+    from dask_lda.engine.statistics import class_statistics
+    from dask_lda.engine.write import to_zarr
+    from dask_lda.estimators.linear import LinearDiscriminantAnalysis
+    from dask_lda.estimators.loading import load
+    from dask_lda.sources.location import Input
+
+# Imported on first use, so that workers and `dask-lda --help` load only what they need.
+_HOMES = {
+    "ClassStatistics": "core.statistics",
+    "Input": "sources.location",
+    "LinearDiscriminantAnalysis": "estimators.linear",
+    "class_statistics": "engine.statistics",
+    "load": "estimators.loading",
+    "progress": "engine.progress",
+    "to_zarr": "engine.write",
+}
+
+__all__ = [
+    "ClassStatistics",
+    "DamagedStoreError",
+    "DaskLDAError",
+    "Input",
+    "InputError",
+    "LinearDiscriminantAnalysis",
+    "OutputConflictError",
+    "TooFewClassesError",
+    "TooLargeError",
+    "TransientError",
+    "class_statistics",
+    "load",
+    "progress",
+    "to_zarr",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return import_module("importlib.metadata").version("dask-lda")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'dask_lda' has no attribute {name!r}")
+    return getattr(import_module(f"dask_lda.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

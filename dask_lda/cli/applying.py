@@ -1,0 +1,91 @@
+"""The commands that apply a saved model to a source."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import click
+
+import dask_lda
+from dask_lda.cli.options import (
+    Reading,
+    bundle,
+    comma_list,
+    overwrite_option,
+    reading_options,
+    runtime_options,
+)
+from dask_lda.cli.runtime import Runtime
+
+
+@dataclass(frozen=True)
+class Application:
+    source: str
+    model: str
+    output: str
+    keep: tuple[str, ...] | None
+    overwrite: bool
+    append: bool
+
+
+application_options = bundle(
+    "application",
+    Application,
+    click.argument("source"),
+    click.option("--model", required=True, metavar="MODEL", help="A model that `fit` saved."),
+    click.option("--output", required=True, help="Where to write the results."),
+    click.option(
+        "--keep", type=comma_list, metavar="NAME[,NAME...]", help="Arrays or columns to carry over."
+    ),
+    overwrite_option,
+    click.option("--append", is_flag=True, help="Bring an output up to date with a store that has grown."),
+)
+
+
+@click.command()
+@application_options
+@reading_options
+@runtime_options
+def transform(application: Application, reading: Reading, runtime: Runtime) -> None:
+    """Write the discriminant scores of each row of SOURCE."""
+    _apply(["transform"], application, reading, runtime)
+
+
+@click.command()
+@application_options
+@click.option("--probability", is_flag=True, help="Also write the probability of each class.")
+@reading_options
+@runtime_options
+def predict(application: Application, probability: bool, reading: Reading, runtime: Runtime) -> None:
+    """Write the most probable class of each row of SOURCE."""
+    _apply(["predict", "predict_proba"] if probability else ["predict"], application, reading, runtime)
+
+
+def load_model(path: Any, reading: Reading) -> Any:
+    """A saved model, with the input options of the command line in place of its own."""
+    model = dask_lda.load(path, storage_options=reading.storage_options)
+    if isinstance(model, dask_lda.ClassStatistics):
+        raise dask_lda.InputError(f"{path} holds statistics, not a model. Fit one with `fit --statistics`.")
+    return model.set_params(**reading.options())
+
+
+def _apply(methods: Sequence[str], application: Application, reading: Reading, runtime: Runtime) -> None:
+    from dask_lda.storage.folder import open_folder
+    from dask_lda.storage.manifest import require_apart
+
+    saved, output = (
+        open_folder(path, reading.storage_options) for path in (application.model, application.output)
+    )
+    model = load_model(saved, reading)
+    require_apart(output, [saved])
+    features = reading.input(application.source, application.keep or ())
+    with runtime.running() as facts:
+        results = [getattr(model, method)(features) for method in methods]
+        dask_lda.to_zarr(results, output, overwrite=application.overwrite, append=application.append)
+        shape = results[0].shape
+        facts |= {"output": str(output), "model": model.model_id}
+        if methods[0] == "transform":
+            facts |= {"rows": math.prod(shape[:-1]), "components": shape[-1]}
+        else:
+            facts |= {"rows": math.prod(shape)}

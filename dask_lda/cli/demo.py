@@ -1,0 +1,61 @@
+"""The main job from end to end, on handwritten digits."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import click
+
+import dask_lda
+from dask_lda.cli.options import runtime_options
+from dask_lda.cli.runtime import Runtime
+
+
+@click.command()
+@click.option(
+    "--directory",
+    type=click.Path(file_okay=False, path_type=Path),
+    default="dask-lda-demo",
+    show_default=True,
+    help="Where to write the data, the model and the scores.",
+)
+@runtime_options
+def demo(directory: Path, runtime: Runtime) -> None:
+    """Fit handwritten digits from zarr on a local cluster, and project them."""
+    from distributed import LocalCluster
+
+    if runtime.scheduler:
+        return _fit_and_project(directory, runtime)
+    with LocalCluster(n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address=None) as cluster:
+        return _fit_and_project(directory, replace(runtime, scheduler=cluster.scheduler_address))
+
+
+def _fit_and_project(directory: Path, runtime: Runtime) -> None:
+    from dask_lda.report.summary import describe_model
+
+    store, saved, scores = (directory / name for name in ("digits.zarr", "model.zarr", "scores.zarr"))
+    dask_lda.to_zarr(_digits(), store, overwrite=True)
+    with runtime.running() as facts:
+        model = dask_lda.LinearDiscriminantAnalysis().fit(store, "y")
+        model.save(saved, overwrite=True)
+        dask_lda.to_zarr(model.transform(store), scores, overwrite=True)
+        accuracy = model.score(dask_lda.Input(store, "X_test"), "y_test")
+        facts |= describe_model(model) | {"data": str(store), "saved": str(saved), "output": str(scores)}
+        facts["held_out_accuracy"] = round(accuracy, 4)
+
+
+def _digits() -> Any:
+    """The UCI digits of Alpaydin and Kaynak, which scikit-learn ships."""
+    import xarray as xr
+    from sklearn.datasets import load_digits
+    from sklearn.model_selection import train_test_split
+
+    pixels, digits = load_digits(return_X_y=True)
+    X, X_test, y, y_test = train_test_split(pixels.astype("uint8"), digits, stratify=digits, random_state=0)
+    arrays = {
+        "X": (("sample", "pixel"), X),
+        "y": ("sample", y),
+        "X_test": (("test_sample", "pixel"), X_test),
+        "y_test": ("test_sample", y_test),
+    }
+    return xr.Dataset(arrays).chunk(sample=128, test_sample=128)

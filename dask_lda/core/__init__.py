@@ -1,0 +1,1 @@
+"""The mathematics, on arrays in memory. Nothing here knows of Dask, zarr or scikit-learn."""

@@ -1,0 +1,57 @@
+"""Small operations on arrays that the rest of the core shares."""
+
+from collections.abc import Iterator
+from typing import Any, TypeAlias
+
+import numpy as np
+import scipy.sparse
+from numpy.typing import NDArray
+
+Array: TypeAlias = NDArray[Any]
+
+EPSILON = float(np.finfo(np.float64).eps)
+
+
+def tiles(n_rows: int, tile_rows: int) -> Iterator[slice]:
+    for start in range(0, n_rows, tile_rows):
+        yield slice(start, min(start + tile_rows, n_rows))
+
+
+def dense(features: Any) -> Array:
+    values: Array = features.toarray() if scipy.sparse.issparse(features) else features
+    return values
+
+
+def sum_by_class(values: Array, codes: Array, n_classes: int, weights: Array | None = None) -> Array:
+    """Weighted sums of the rows of each class, as one sparse product."""
+    n_rows = len(codes)
+    weights = np.ones(n_rows, values.dtype) if weights is None else weights
+    membership = scipy.sparse.csc_array((weights, codes, np.arange(n_rows + 1)), shape=(n_classes, n_rows))
+    sums: Array = membership @ values
+    return sums
+
+
+def means_by_class(values: Array, codes: Array, n_classes: int, weights: Array | None = None) -> Array:
+    """Weighted class means, taken about a row of each class so that a constant stays exact."""
+    anchor_rows = np.zeros(n_classes, np.intp)
+    order = np.arange(len(codes)) if weights is None else np.argsort(weights)
+    anchor_rows[codes[order]] = order  # the heaviest row comes last, and stays
+    anchors = values[anchor_rows]
+    counts = np.bincount(codes, weights, n_classes)
+    sums = sum_by_class(values - anchors[codes], codes, n_classes, weights)
+    means: Array = anchors + sums / np.where(counts > 0, counts, 1)[:, None]
+    return means
+
+
+def column_squares(values: Array) -> Array:
+    squares: Array = np.einsum("ij,ij->j", values, values)
+    return squares
+
+
+def is_narrow_float(dtype: np.dtype[Any]) -> bool:
+    return dtype.kind == "f" and dtype.itemsize <= 4
+
+
+def rounding_of(dtype: np.dtype[Any]) -> float:
+    """The relative spacing of values of this type, once they are in float64."""
+    return float(np.finfo(dtype).eps) if is_narrow_float(dtype) else EPSILON

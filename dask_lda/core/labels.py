@@ -1,0 +1,121 @@
+"""Labels of any type: finding the classes, matching them by value, and spotting missing ones."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from dask_lda.core.arrays import Array
+from dask_lda.errors import InputError
+
+
+def factorize(labels: Array) -> tuple[Array, Array]:
+    """Return the sorted classes, and for each label its index among them."""
+    if labels.dtype.kind in "iu" and len(labels):
+        low, high = int(labels.min()), int(labels.max())
+        if high - low <= 4 * len(labels) and high < 2**63:  # counting is far quicker than sorting
+            codes = np.subtract(labels, low, dtype=np.intp, casting="unsafe")
+            present = np.zeros(high - low + 1, bool)
+            present[codes] = True
+            classes = (np.flatnonzero(present) + low).astype(labels.dtype)
+            return classes, codes if present.all() else (np.cumsum(present) - 1)[codes]
+    if labels.dtype.kind in "OT":
+        return _factorize_objects(labels.astype(object, copy=False))
+    classes, codes = np.unique(labels, return_inverse=True)
+    return classes, codes
+
+
+def _factorize_objects(labels: Array) -> tuple[Array, Array]:
+    import pandas as pd
+
+    codes, found = pd.factorize(labels)
+    if all(isinstance(label, int | float | np.number | np.bool_) for label in found):
+        found = np.array(found.tolist())
+    try:
+        order = np.argsort(found)
+    except TypeError:
+        kinds = " and ".join(sorted({type(label).__name__ for label in found}))
+        raise InputError(f"the labels mix types that cannot be ordered ({kinds}). Use one type.") from None
+    return found[order], np.argsort(order)[codes]
+
+
+def require_discrete(classes: Array) -> None:
+    if classes.dtype.kind not in "fc":
+        return
+    continuous = classes[(classes != np.round(classes)) | ~np.isfinite(classes) | (classes.imag != 0)]
+    if len(continuous):
+        raise InputError(
+            f"Unknown label type: the labels are continuous values such as {continuous[0]}, not classes. "
+            "Bin them, or convert them to text if each value is a class."
+        )
+
+
+def unite(class_lists: Sequence[Array]) -> tuple[Array, Array]:
+    """Merge lists of classes by value. Return the union, and the index in it of every entry in turn."""
+    filled = [classes for classes in class_lists if len(classes)] or [class_lists[0]]
+    kinds = {classes.dtype.kind for classes in filled}
+    if len(kinds) > 1 and (not kinds <= set("biuf") or kinds == set("iu")):
+        # NumPy would turn 1 into "1", and large integers of mixed sign into floats.
+        filled = [classes.astype(object) for classes in filled]
+    return factorize(np.concatenate(filled))
+
+
+def positions_in(classes: Array, labels: Array) -> Array:
+    """The index of each label among the classes, or −1 where it is none of them."""
+    found, codes = factorize(labels)
+    union, slots = unite([classes, found])
+    positions = np.full(len(union), -1)
+    positions[slots[: len(classes)]] = np.arange(len(classes))
+    result: Array = positions[slots[len(classes) :]][codes]
+    return result
+
+
+def is_missing(labels: Array) -> Array:
+    values = np.ma.getdata(labels)
+    missing: Array = np.ma.getmaskarray(labels)
+    if values.dtype.kind in "fmM":
+        missing = missing | np.isnan(values)
+    elif values.dtype.kind == "O":
+        import pandas as pd
+
+        missing = missing | pd.isna(values)
+    return missing
+
+
+def matches(labels: Array, value: Any) -> Array:
+    """Where the labels equal `value`, which may be the text of a number, as a command line gives it."""
+    missing = is_missing(labels)
+    values = np.ma.getdata(labels)
+    if values.dtype.kind in "biuf":
+        number = _as_number(value)
+        return missing if number != number else np.asarray(values == number)
+    if value != value:
+        return missing
+    result = np.zeros(values.shape, bool)
+    known = values[~missing]
+    result[~missing] = (known == value) | (known.astype(str) == str(value))
+    return result
+
+
+def _as_number(value: Any) -> Any:
+    if isinstance(value, str):
+        for number_type in (int, float):
+            try:
+                return number_type(value)
+            except ValueError:
+                continue
+    return value
+
+
+def with_missing_label(classes: Array) -> Array:
+    """The classes, and after them a label that is none of them: the prediction for an incomplete row."""
+    kind = classes.dtype.kind
+    if kind in "biu":
+        below = min(-1, int(classes.min()) - 1)
+        dtype = np.promote_types(classes.dtype, np.min_scalar_type(below))
+        return np.array([*classes.tolist(), below], dtype if dtype.kind == "i" else object)
+    if kind in "fmM":
+        return np.append(classes, np.array("nan" if kind == "f" else "NaT").astype(classes.dtype))
+    taken = {str(label) for label in classes.astype(str)}
+    blank = next(text for size in range(len(taken) + 1) if (text := "?" * size) not in taken)
+    return np.append(classes, blank.encode() if kind == "S" else blank)

@@ -1,0 +1,49 @@
+"""Refuse, before allocating, what cannot fit in memory."""
+
+from dask_lda.errors import TooLargeError
+
+MAX_CLASSES = 250_000
+ALWAYS_FITS = 2**28
+
+
+def format_size(n_bytes: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if n_bytes < 1024:
+            return f"{n_bytes:.4g} {unit}"
+        n_bytes /= 1024
+    return f"{n_bytes:,.1f} TiB"
+
+
+def machine_memory() -> int:
+    # Unlike psutil alone, this heeds container and batch-job limits. It is slow to import.
+    from distributed.system import MEMORY_LIMIT
+
+    return MEMORY_LIMIT
+
+
+def require_memory(n_bytes: float, what: str, way_out: str, available: int | None = None) -> None:
+    if n_bytes <= ALWAYS_FITS:
+        return
+    available = available or machine_memory()
+    if n_bytes > available:
+        raise TooLargeError(
+            f"{what} would need {format_size(n_bytes)} of memory, "
+            f"but there is {format_size(available)}. {way_out}"
+        )
+
+
+def require_room_for_classes(n_classes: int, n_features: int, per_class: bool) -> None:
+    doubt = "If the labels are really a row id or a continuous value, choose other labels or bin them."
+    if n_classes > MAX_CLASSES:
+        raise TooLargeError(
+            f"the labels hold at least {n_classes:,} classes, and the limit is {MAX_CLASSES:,}; their means "
+            f"alone would need {format_size(8 * n_classes * n_features)} in every task. {doubt}"
+        )
+    size = f"{n_classes:,} classes of {n_features:,} features"
+    require_memory(8 * 8 * n_classes * n_features, f"the means of {size}", doubt)
+    if per_class:
+        require_memory(
+            4 * 8 * n_classes * n_features**2,
+            f"one scatter matrix for each of {size}",
+            "Use the pooled scatter (linear analysis), or reduce the features first.",
+        )

@@ -1,0 +1,70 @@
+"""The kernel: class sums and scatter of rows about given centres, a cache-sized tile at a time."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from dask_lda.core.arrays import Array, dense, sum_by_class, tiles
+
+TILE_ROWS = 4096
+TILE_VALUES = 2**18
+
+
+@dataclass(frozen=True)
+class CentredRows:
+    """Rows, each paired with the centre of its class: row i belongs to `centres[codes[i]]`."""
+
+    features: Any
+    codes: Array
+    weights: Array | None
+    centres: Array
+
+    def take(self, rows: slice | Array) -> "CentredRows":
+        weights = None if self.weights is None else self.weights[rows]
+        return CentredRows(self.features[rows], self.codes[rows], weights, self.centres)
+
+    def residuals(self, dtype: type, tile_rows: int) -> Iterator[tuple[Array, Array, Array | None]]:
+        """Yield tiles of √w (x − centre), with their codes and √w. Each overwrites the one before."""
+        centres: Array = self.centres.astype(dtype, copy=False)
+        buffer: Array = np.empty((min(tile_rows, len(self.codes)), centres.shape[1]), dtype)
+        for tile in tiles(len(self.codes), tile_rows):
+            codes = self.codes[tile]
+            residuals = buffer[: len(codes)]
+            np.take(centres, codes, axis=0, out=residuals, mode="clip")  # "raise" would buffer the output
+            np.subtract(dense(self.features[tile]), residuals, out=residuals)
+            roots: Array | None = None if self.weights is None else np.sqrt(self.weights[tile]).astype(dtype)
+            if roots is not None:
+                residuals *= roots[:, None]
+            yield residuals, codes, roots
+
+    def all_residuals(self, dtype: type) -> Array:
+        return next(self.residuals(dtype, len(self.codes)))[0]
+
+
+def centred_products(rows: CentredRows, dtype: type) -> tuple[Array, Array]:
+    """Σ w (x − c) for each class, (K, d), and Σ w (x − c)(x − c)ᵀ, (d, d).
+
+    Each tile is multiplied in `dtype`, and the tiles are summed in float64.
+    """
+    n_classes, n_features = rows.centres.shape
+    # A tile must outweigh the two results that are added up after it.
+    tile_rows = max(TILE_ROWS, TILE_VALUES // n_features, 4 * n_classes, n_features)
+    sums, gram = np.zeros((n_classes, n_features)), np.zeros((n_features, n_features))
+    for residuals, codes, roots in rows.residuals(dtype, tile_rows):
+        sums += sum_by_class(residuals, codes, n_classes, roots)
+        gram += residuals.T @ residuals  # NumPy calls syrk for this and, unlike SciPy, releases the GIL
+    return sums, gram
+
+
+def per_class_products(rows: CentredRows) -> tuple[Array, Array]:
+    """As `centred_products` in float64, but with one scatter for each class, (K, d, d)."""
+    n_classes, n_features = rows.centres.shape
+    sums, grams = np.zeros((n_classes, n_features)), np.zeros((n_classes, n_features, n_features))
+    order = np.argsort(rows.codes.astype(np.min_scalar_type(n_classes)), kind="stable")
+    ends = np.cumsum(np.bincount(rows.codes, minlength=n_classes))
+    for code, members in enumerate(np.split(order, ends[:-1])):
+        one_class = replace(rows.take(members), codes=np.zeros_like(members), centres=rows.centres[[code]])
+        sums[code], grams[code] = centred_products(one_class, np.float64)
+    return sums, grams

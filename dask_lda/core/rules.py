@@ -1,0 +1,133 @@
+"""What a fitted model does to rows, and the one loop that does it to a block."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from dask_lda.core.arrays import Array, dense, tiles
+from dask_lda.core.labels import positions_in, with_missing_label
+from dask_lda.core.rows import RowBlock
+
+TILE_VALUES = 2**18
+LEAST_TILE_ROWS = 128
+
+
+class Rule(ABC):
+    """A function of each row alone: `shape` values of type `dtype`, or `fill` if a feature is missing."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    fill: Any = np.nan
+    working_width: int  # the most values that one row needs on the way
+
+    @abstractmethod
+    def __call__(self, features: Array) -> Array:
+        """The results for a dense, finite tile."""
+
+    def apply(self, block: RowBlock, allow_missing: bool = False) -> Array:
+        results = np.empty((len(block), *self.shape), self.dtype)
+        for tile in tiles(len(block), max(LEAST_TILE_ROWS, TILE_VALUES // self.working_width)):
+            rows = block.take(tile) if tile.stop - tile.start < len(block) else block
+            incomplete = rows.incomplete_rows(allow_missing)
+            features = dense(rows.features)
+            if incomplete is None:
+                results[tile] = self(features)
+            else:
+                results[tile][incomplete] = self.fill
+                results[tile][~incomplete] = self(features[~incomplete])
+        return results
+
+
+class Affine(Rule):
+    """(x − centre) @ matrix + offsets. Centring comes first, or a large mean would swallow the digits."""
+
+    def __init__(self, centre: Array, matrix: Array, offsets: Any = 0.0, dtype: Any = np.float64) -> None:
+        self.dtype = np.dtype(dtype)
+        self.shape = matrix.shape[1:]
+        self.working_width = max(1, *matrix.shape)
+        self.centre = centre.astype(dtype, copy=False)
+        self.matrix = matrix.astype(dtype, copy=False)
+        if self.dtype != centre.dtype:
+            offsets = offsets + (self.centre - centre) @ matrix
+        self.offsets = np.asarray(offsets, dtype)
+
+    def __call__(self, features: Array) -> Array:
+        results: Array = np.subtract(features, self.centre, dtype=self.dtype) @ self.matrix
+        results += self.offsets
+        return results
+
+
+class Prediction(Rule):
+    """The class with the highest score."""
+
+    shape = ()
+
+    def __init__(self, scores: Rule, classes: Array, allow_missing: bool) -> None:
+        self.scores = scores
+        self.labels = with_missing_label(classes) if allow_missing else classes
+        self.dtype, self.fill = self.labels.dtype, self.labels[-1]
+        self.working_width = scores.working_width
+
+    def __call__(self, features: Array) -> Array:
+        labels: Array = self.labels[self.scores(features).argmax(axis=1)]
+        return labels
+
+
+class Posterior(Rule):
+    """The probability of each class, or its logarithm, from scores that are logarithms up to a constant."""
+
+    def __init__(self, scores: Rule, dtype: Any, logarithm: bool) -> None:
+        self.scores, self.logarithm = scores, logarithm
+        self.shape, self.dtype, self.working_width = scores.shape, np.dtype(dtype), scores.working_width
+
+    def __call__(self, features: Array) -> Array:
+        scores = self.scores(features)
+        scores -= scores.max(axis=1, keepdims=True)
+        odds = np.exp(scores)
+        total = odds.sum(axis=1, keepdims=True)
+        # Rounded as the probabilities are, so that a probability of 1 has a logarithm of 0.
+        posterior: Array = scores - np.log(total.astype(self.dtype)) if self.logarithm else odds / total
+        return posterior
+
+
+class Decision(Rule):
+    """Class scores as scikit-learn gives them: for two classes, the log odds of the second."""
+
+    def __init__(self, scores: Rule, dtype: Any) -> None:
+        self.scores, self.dtype, self.working_width = scores, np.dtype(dtype), scores.working_width
+        self.shape = () if scores.shape == (2,) else scores.shape
+
+    def __call__(self, features: Array) -> Array:
+        scores = self.scores(features)
+        return scores if self.shape else scores[:, 1] - scores[:, 0]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class CountCorrect:
+    """The reduction from labelled blocks to the weight predicted rightly, and the total weight."""
+
+    scores: Rule
+    classes: Array
+
+    @cached_property
+    def _best_class(self) -> Prediction:
+        return Prediction(self.scores, np.arange(len(self.classes)), allow_missing=False)
+
+    def reduce(self, blocks: Iterable[RowBlock]) -> Array:
+        totals = np.zeros(2)
+        for block in filter(len, blocks):
+            right = self._best_class.apply(block) == positions_in(self.classes, block.labels)
+            weights = np.ones(len(block)) if block.weights is None else block.weights
+            totals += weights @ right, weights.sum()
+        return totals
+
+    def merge(self, parts: Sequence[Array]) -> Array:
+        totals: Array = np.sum(parts, axis=0)
+        return totals
+
+    def memory(self, n_rows: float) -> float:
+        return 0

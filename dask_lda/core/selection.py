@@ -1,0 +1,92 @@
+"""Which rows take part in a fit."""
+
+from collections import Counter
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import numpy as np
+
+from dask_lda.core.arrays import Array
+from dask_lda.core.labels import is_missing, matches
+from dask_lda.core.rows import RowBlock
+from dask_lda.errors import InputError
+
+
+def require_choice(name: str, value: object, *choices: str) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise InputError(f"{name} is {value!r}, but must be one of {', '.join(map(repr, choices))}.")
+
+
+@dataclass(frozen=True)
+class InputOptions:
+    """The options that every reader of data shares."""
+
+    feature_dim: str | int | None = None
+    ignore_label: Any = None
+    missing: Literal["raise", "drop"] = "raise"
+    absent_chunks: Literal["raise", "fill"] = "raise"
+
+    def __post_init__(self) -> None:
+        require_choice("missing", self.missing, "raise", "drop")
+        require_choice("absent_chunks", self.absent_chunks, "raise", "fill")
+
+
+def wanted_rows(block: RowBlock, options: InputOptions) -> tuple[Array | None, Counter[str]]:
+    """Judge rows by label and weight alone, so that unwanted features need not be read.
+
+    Return a mask, or None if every row is wanted, and the number left out for each reason.
+    """
+    left_out: Counter[str] = Counter()
+    if block.labels is None:
+        return None, left_out
+    wanted = np.ones(len(block), bool)
+
+    def leave_out(rows: Array, reason: str) -> None:
+        if count := int(np.count_nonzero(rows & wanted)):
+            left_out[reason] += count
+            wanted[rows] = False
+
+    def refuse(rows: Array, problem: str) -> None:
+        if (rows := rows & wanted).any():
+            raise InputError(f"{block.naming.row(block.positions[int(rows.argmax())])} {problem}")
+
+    if options.ignore_label is not None:
+        leave_out(matches(block.labels, options.ignore_label), "ignored_label")
+    if block.weights is not None:
+        refuse(block.weights < 0, "has a negative weight. Weights are frequencies, so at least 0.")
+        refuse(~np.isfinite(block.weights), "has a weight that is NaN or infinite.")
+        leave_out(block.weights == 0, "zero_weight")
+    unlabelled = is_missing(block.labels)
+    if options.missing == "raise":
+        refuse(
+            unlabelled,
+            "has a missing label (NaN, None or no-data). "
+            'Leave such rows out with missing="drop" (--missing drop).',
+        )
+    leave_out(unlabelled, "missing_label")
+    if block.groups is not None:
+        refuse(is_missing(block.groups), "has no group or fold.")
+    return wanted if left_out else None, left_out
+
+
+def keep_rows(
+    block: RowBlock, wanted: Array | None, left_out: Counter[str], options: InputOptions
+) -> RowBlock:
+    """Cut a labelled block down to the wanted rows that are complete."""
+    if block.labels is None:
+        return block
+    if wanted is not None:
+        block = block.take(np.flatnonzero(wanted))
+    if options.missing == "drop" and (incomplete := block.incomplete_rows(allowed=True)) is not None:
+        left_out = left_out + Counter(missing_feature=int(incomplete.sum()))
+        block = block.take(np.flatnonzero(~incomplete))
+    return replace(block, labels=np.ma.getdata(block.labels), left_out=block.left_out + left_out)
+
+
+def select_rows(block: RowBlock, options: InputOptions) -> RowBlock:
+    """Both steps, for a block whose features are already read."""
+    return keep_rows(block, *wanted_rows(block, options), options)
+
+
+def describe_left_out(left_out: dict[str, int]) -> str:
+    return ", ".join(f"{count:,} {reason.replace('_', ' ')}" for reason, count in sorted(left_out.items()))

@@ -1,0 +1,143 @@
+"""Maps under which the regularised within scatter becomes the identity.
+
+Each has a d × r matrix A with AᵀSA = I, though it may never form it.
+"""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+import scipy.linalg
+
+from dask_lda.core.arrays import EPSILON, Array
+from dask_lda.core.scatter import Scatter
+
+
+class Whitening(Protocol):
+    @property
+    def rank(self) -> int: ...
+
+    def whiten(self, rows: Array) -> Array:
+        """rows @ A."""
+
+    def directions(self, vectors: Array) -> Array:
+        """A @ vectors: directions in the whitened space, as coefficients of the features."""
+
+
+@dataclass(frozen=True)
+class MatrixWhitening:
+    matrix: Array
+
+    @property
+    def rank(self) -> int:
+        return int(self.matrix.shape[1])
+
+    def whiten(self, rows: Array) -> Array:
+        return rows @ self.matrix
+
+    def directions(self, vectors: Array) -> Array:
+        return self.matrix @ vectors
+
+
+@dataclass(frozen=True)
+class CholeskyWhitening:
+    """S = UᵀU and A = U⁻¹."""
+
+    upper: Array
+
+    @property
+    def rank(self) -> int:
+        return len(self.upper)
+
+    def whiten(self, rows: Array) -> Array:
+        whitened: Array = scipy.linalg.solve_triangular(self.upper, rows.T, "T", check_finite=False).T
+        return whitened
+
+    def directions(self, vectors: Array) -> Array:
+        directions: Array = scipy.linalg.solve_triangular(self.upper, vectors, check_finite=False)
+        return directions
+
+
+@dataclass(frozen=True)
+class LowRankWhitening:
+    """S = c FᵀF + D⁻², for a wide factor F and a diagonal D: A = D (I − D Fᵀ C F D), with C small."""
+
+    factor: Array
+    scale: Array
+    core: Array
+
+    @property
+    def rank(self) -> int:
+        return len(self.scale)
+
+    def whiten(self, rows: Array) -> Array:
+        return self._flatten(rows * self.scale)
+
+    def directions(self, vectors: Array) -> Array:
+        directions: Array = (self._flatten(vectors.T) * self.scale).T
+        return directions
+
+    def _flatten(self, rows: Array) -> Array:
+        flattened: Array = (
+            rows - (((rows * self.scale) @ self.factor.T) @ self.core) @ self.factor * self.scale
+        )
+        return flattened
+
+
+def arithmetic_noise(n_features: int) -> float:
+    """The share of a feature's scatter that float64 sums may have got wrong."""
+    return max(256, 4 * min(n_features, 4096)) * EPSILON
+
+
+def whiten_definite(scatter: Scatter, weight: float, added: Array, noise: Array) -> Whitening | None:
+    """Whiten weight · S + diag(added); None unless that exceeds diag(noise) in every direction."""
+    floor = noise + arithmetic_noise(len(added)) * weight * scatter.diagonal()
+    if scatter.is_factor:
+        if not (added > floor).all():
+            return None
+        scale = 1 / np.sqrt(added)
+        values, vectors = np.linalg.eigh(weight * scatter.scaled_gram(scale))
+        roots = np.sqrt(1 + np.maximum(values, 0))
+        return LowRankWhitening(
+            scatter.values, scale, (vectors * (weight / (roots * (1 + roots)))) @ vectors.T
+        )
+
+    matrix = weight * scatter.values
+    diagonal = matrix.diagonal() + added
+    try:
+        if not (added > floor).all():
+            np.fill_diagonal(matrix, diagonal - floor)
+            np.linalg.cholesky(matrix)
+        np.fill_diagonal(matrix, diagonal)
+        return CholeskyWhitening(np.linalg.cholesky(matrix).T)
+    except np.linalg.LinAlgError:
+        return None
+
+
+def principal_axes(scatter: Scatter, scale: Array, noise: Array) -> tuple[Array, Array]:
+    """The eigenvalues and eigenvectors of D S D that stand above diag(noise) and above float64's own."""
+    values, vectors = np.linalg.eigh(scatter.scaled_gram(scale))
+    floor = arithmetic_noise(len(scale)) * max(values.max(initial=0), 0)
+    values, vectors = values[values > floor], vectors[:, values > floor]
+    if scatter.is_factor:
+        vectors = scatter.values.T @ (vectors / np.sqrt(values))
+        vectors *= scale[:, None]
+    real = values > np.einsum("j,ji,ji->i", noise * scale**2, vectors, vectors)
+    return (values, vectors) if real.all() else (values[real], vectors[:, real])
+
+
+def whiten_range(scatter: Scatter, between: Array, total: Array, noise: Array) -> Whitening | None:
+    """Whiten a singular S within its range; None if the class means differ outside that range.
+
+    `between` is the factor of Sb, and `total` the diagonal of the total scatter, which sets the units.
+    """
+    scale = 1 / np.sqrt(total)
+    values, vectors = principal_axes(scatter, scale, noise)
+    outside = between * scale
+    outside -= (outside @ vectors) @ vectors.T
+    # Each class's offset outside the range is weighed against the noise in its own direction.
+    lengths = np.einsum("kj,kj->k", outside, outside)
+    allowed = outside**2 @ (noise * scale**2 + arithmetic_noise(len(scale)))
+    if (lengths**2 > allowed).any():
+        return None
+    return MatrixWhitening(vectors * scale[:, None] / np.sqrt(values))

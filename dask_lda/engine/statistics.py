@@ -1,0 +1,132 @@
+"""Class statistics of any input, in one pass."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from dask.task_spec import GraphNode, Task
+
+from dask_lda.core.accumulate import Summarise
+from dask_lda.core.arrays import is_narrow_float
+from dask_lda.core.selection import InputOptions, require_choice
+from dask_lda.core.solve import require_rows
+from dask_lda.core.statistics import ClassStatistics
+from dask_lda.engine.progress import stage
+from dask_lda.engine.reduce import SPAN_BYTES, reduce_plan, reduce_source, within_memory
+from dask_lda.engine.scheduling import Scheduler
+from dask_lda.errors import InputError, TransientError
+from dask_lda.sources.base import Plan, Source, SpanSize
+from dask_lda.sources.opening import LOCATIONS, Request, open_source
+from dask_lda.storage.checkpoints import Checkpoints, LostCheckpointError
+from dask_lda.storage.digest import digest
+from dask_lda.storage.folder import Folder, open_folder
+from dask_lda.storage.manifest import FORMAT_VERSION, require_apart
+
+LEAST_SINGLE_PRECISION_VALUES = 2**22
+CHECKPOINT_CHUNKS = 32
+
+
+def class_statistics(
+    X: Any,
+    y: Any = None,
+    sample_weight: Any = None,
+    *,
+    per_class: bool = False,
+    precision: Literal["auto", "double"] = "auto",
+    checkpoint: Any = None,
+    feature_dim: str | int | None = None,
+    ignore_label: Any = None,
+    missing: Literal["raise", "drop"] = "raise",
+    absent_chunks: Literal["raise", "fill"] = "raise",
+) -> ClassStatistics:
+    """Reduce labelled rows to their class statistics, reading each stored chunk once.
+
+    Parameters
+    ----------
+    X : features, as an array, a frame, an xarray object, or a path, URL, store or `Input`
+    y, sample_weight : one for each row, as an array or as the name of a part of `X`
+    per_class : keep a scatter matrix for each class, not only their sum
+    precision : "double" forbids the checked float32 products that "auto" takes on large float32 input
+    checkpoint : a folder in which the statistics of each span are kept, so that only what changed is read
+    feature_dim, ignore_label, missing, absent_chunks : as for `LinearDiscriminantAnalysis`
+    """
+    options = InputOptions(feature_dim, ignore_label, missing, absent_chunks)
+    source = open_source(X, Request((required_labels(X, y), sample_weight, None), options))
+    statistics = source_statistics(source, summarise(source, per_class, precision), checkpoint)
+    require_rows(statistics)
+    return statistics
+
+
+def required_labels(features: Any, labels: Any) -> Any:
+    if labels is None and not isinstance(features, LOCATIONS):
+        raise InputError("this requires y to be passed, but the target y is None.")
+    return "y" if labels is None else labels
+
+
+def summarise(source: Source, per_class: bool, precision: str) -> Summarise:
+    """The reduction that gives this source's statistics."""
+    require_choice("precision", precision, "auto", "double")
+    large = source.n_rows is None or source.n_rows * source.n_features >= LEAST_SINGLE_PRECISION_VALUES
+    allow_single = precision == "auto" and large and is_narrow_float(source.dtype)
+    return Summarise(
+        source.rounding, per_class, allow_single, source.feature_names, source.feature_dim, precision
+    )
+
+
+def source_statistics(source: Source, reduction: Summarise, checkpoint: Any = None) -> ClassStatistics:
+    if checkpoint is None:
+        return reduce_source(source, reduction, "statistics")
+    return CheckpointedPass.plan_for(source, reduction, open_folder(checkpoint)).run()
+
+
+@dataclass(frozen=True, repr=False)
+class CheckpointedPass:
+    """A pass that reads only the spans with no checkpoint. `identities` names each span's checkpoint."""
+
+    source: Source
+    reduction: Summarise
+    plan: Plan
+    identities: list[str]
+    checkpoints: Checkpoints
+
+    @classmethod
+    def plan_for(cls, source: Source, reduction: Summarise, folder: Folder) -> "CheckpointedPass":
+        """List the input. Nothing is read or written."""
+        require_apart(folder, source.folders)
+        # With many features a checkpoint is large, and must cover enough rows to be worth writing.
+        least_bytes = 64 * source.n_features**2 * source.dtype.itemsize
+        most_chunks = CHECKPOINT_CHUNKS if least_bytes <= SPAN_BYTES else float("inf")
+        plan = source.plan(SpanSize(max(SPAN_BYTES, least_bytes), most_units=most_chunks, most_spans=16384))
+        identities = plan.identities()
+        if identities is None:
+            raise InputError(
+                "checkpoints need a zarr store or Parquet files that are given by path, URL or zarr array, "
+                "in a store that lists when its objects change."
+            )
+        settings = digest(FORMAT_VERSION, reduction.per_class, reduction.precision, reduction.feature_dim)
+        return cls(
+            source, reduction, plan, [digest(settings, span) for span in identities], Checkpoints(folder)
+        )
+
+    def done(self) -> list[bool]:
+        present = self.checkpoints.present()
+        return [identity in present for identity in self.identities]
+
+    def run(self) -> ClassStatistics:
+        local = self.source.is_local or not self.checkpoints.folder.is_shared
+        scheduler = within_memory(Scheduler.current(local), self.source, self.plan, self.reduction)
+        for _ in range(len(self.identities) + 1):  # each failure removes a damaged checkpoint
+            with suppress(LostCheckpointError):
+                statistics = self._attempt(scheduler, self.done())
+                self.checkpoints.remove_stale(set(self.identities))
+                return statistics
+        raise TransientError(f"the workers cannot read the checkpoints in {self.checkpoints.folder}.")
+
+    def _attempt(self, scheduler: Scheduler, done: list[bool]) -> ClassStatistics:
+        def around(number: int, task: Task) -> GraphNode:
+            if done[number]:
+                return Task(None, self.checkpoints.load, self.identities[number])
+            return Task(None, self.checkpoints.save, self.identities[number], task)
+
+        with stage("statistics", (self.source.n_bytes or 0) * done.count(False) // len(done)):
+            return reduce_plan(scheduler, self.plan, self.reduction, "statistics", around)

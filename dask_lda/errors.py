@@ -1,0 +1,35 @@
+"""Every error that the package raises on purpose."""
+
+
+class DaskLDAError(Exception):
+    """Base class. `exit_code` is what the command line returns for the error."""
+
+    exit_code = 2
+
+
+class InputError(DaskLDAError, ValueError):
+    """The data, a path or an option is wrong."""
+
+
+class TooFewClassesError(InputError):
+    """The rows seen so far cannot give the model asked for, though more rows might."""
+
+
+class TooLargeError(InputError):
+    """The problem is past a stated limit, or needs more memory than there is."""
+
+
+class DamagedStoreError(InputError):
+    """A stored object is absent, cannot be decoded or fails its checksum."""
+
+
+class OutputConflictError(DaskLDAError, FileExistsError):
+    """The output exists, overlaps an input, or is being written by someone else."""
+
+    exit_code = 3
+
+
+class TransientError(DaskLDAError):
+    """A disk, a network or a cluster failed. The same call may succeed later."""
+
+    exit_code = 75

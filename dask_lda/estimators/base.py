@@ -1,0 +1,196 @@
+"""What all the estimators share: input, prediction, scoring and saving."""
+
+from abc import ABC, abstractmethod
+from typing import Any, Literal, Self
+
+import numpy as np
+from sklearn.base import BaseEstimator, ClassifierMixin, ClassNamePrefixFeaturesOutMixin, TransformerMixin
+from sklearn.exceptions import NotFittedError
+
+from dask_lda.core.arrays import Array, is_narrow_float
+from dask_lda.core.rules import CountCorrect, Decision, Posterior, Prediction, Rule
+from dask_lda.core.selection import InputOptions
+from dask_lda.core.statistics import ClassStatistics
+from dask_lda.engine.apply import Meaning, apply_rule
+from dask_lda.engine.progress import stage
+from dask_lda.engine.reduce import reduce_source
+from dask_lda.engine.statistics import required_labels
+from dask_lda.errors import InputError, TooFewClassesError
+from dask_lda.sources.base import Source
+from dask_lda.sources.opening import Request, open_source
+from dask_lda.storage.digest import plain
+from dask_lda.storage.folder import open_folder
+from dask_lda.storage.saved import Parts, digest_parts, save_parts, statistics_to_parts
+
+
+def result_dtype(source: Source) -> type:
+    return np.float32 if is_narrow_float(source.dtype) else np.float64
+
+
+class DiscriminantModel(ClassifierMixin, BaseEstimator, ABC):
+    """A classifier that is fitted from class statistics."""
+
+    feature_dim: str | int | None
+    ignore_label: Any
+    missing: Literal["raise", "drop"]
+    absent_chunks: Literal["raise", "fill"]
+
+    statistics_: ClassStatistics
+    classes_: Array
+    n_features_in_: int
+    feature_names_in_: Array
+    _fitted_dim: str | None
+    _unsolved: str | None  # why `partial_fit` has no model yet
+
+    @abstractmethod
+    def _class_scores(self) -> Rule:
+        """The logarithm of each class's posterior, up to a constant for each row, in float64."""
+
+    @abstractmethod
+    def _solution_parts(self) -> Parts:
+        """What must be saved, beside the options and the statistics, to have the same model again."""
+
+    @abstractmethod
+    def _restore(self, statistics: ClassStatistics, parts: Parts) -> None:
+        """Become the model whose `_solution_parts` these are."""
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = tags.input_tags.three_d_array = True
+        tags.input_tags.allow_nan = self.missing == "drop"
+        return tags
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "statistics_")
+
+    def _set_input(self, n_features: int, names: tuple[str, ...] | None, dim: str | None) -> None:
+        """Record the features that the model expects."""
+        self.n_features_in_, self._fitted_dim, self._unsolved = n_features, dim, None
+        self.__dict__.pop("feature_names_in_", None)
+        if names is not None:
+            self.feature_names_in_ = np.array(names, object)
+
+    def _require_fitted(self) -> None:
+        if not self.__sklearn_is_fitted__():
+            raise NotFittedError(f"This {type(self).__name__} is not fitted yet. Call fit first.")
+        if self._unsolved is not None:
+            raise TooFewClassesError(self._unsolved)
+
+    def _input_options(self) -> InputOptions:
+        return InputOptions(self.feature_dim, self.ignore_label, self.missing, self.absent_chunks)
+
+    def _open_for_fit(self, X: Any, y: Any, sample_weight: Any, groups: Any = None) -> Source:
+        return open_source(X, Request((required_labels(X, y), sample_weight, groups), self._input_options()))
+
+    def _open(self, X: Any, y: Any = None, sample_weight: Any = None) -> Source:
+        """Open features that must be those of the fit."""
+        names = tuple(self.feature_names_in_) if hasattr(self, "feature_names_in_") else None
+        source = open_source(
+            X, Request((y, sample_weight, None), self._input_options(), names, self._fitted_dim)
+        )
+        if source.n_features != self.n_features_in_:
+            raise InputError(
+                f"X has {source.n_features} features, but {type(self).__name__} is expecting "
+                f"{self.n_features_in_} features as input."
+            )
+        return source
+
+    def _open_fitted(self, X: Any) -> Source:
+        self._require_fitted()
+        return self._open(X)
+
+    def _apply(
+        self, source: Source, rule: Rule, name: str, dim: str | None, coordinate: Array | None, **attrs: Any
+    ) -> Any:
+        meaning = Meaning(name, dim if rule.shape else None, coordinate, lambda: self.model_id, attrs)
+        return apply_rule(source, rule, meaning, allow_missing=self.missing == "drop")
+
+    def predict(self, X: Any) -> Any:
+        """The most probable class. Under missing="drop", an incomplete row gets `missing_label`."""
+        source = self._open_fitted(X)
+        rule = Prediction(self._class_scores(), self.classes_, self.missing == "drop")
+        attrs = (
+            {"missing_label": plain(rule.fill)} if self.missing == "drop" and rule.fill == rule.fill else {}
+        )
+        return self._apply(source, rule, "prediction", None, None, **attrs)
+
+    def predict_proba(self, X: Any) -> Any:
+        """(n, K) the posterior probability of each class."""
+        source = self._open_fitted(X)
+        rule = Posterior(self._class_scores(), result_dtype(source), logarithm=False)
+        return self._apply(source, rule, "probability", "class", self.classes_)
+
+    def predict_log_proba(self, X: Any) -> Any:
+        """(n, K) the logarithm of `predict_proba`, which does not underflow."""
+        source = self._open_fitted(X)
+        rule = Posterior(self._class_scores(), result_dtype(source), logarithm=True)
+        return self._apply(source, rule, "log_probability", "class", self.classes_)
+
+    def decision_function(self, X: Any) -> Any:
+        """(n, K) log posteriors up to a constant; for two classes, (n,) the log odds of the second."""
+        source = self._open_fitted(X)
+        rule = Decision(self._class_scores(), result_dtype(source))
+        return self._apply(source, rule, "decision", "class", self.classes_)
+
+    def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
+        """The accuracy, in one pass, on the rows that a fit would use."""
+        self._require_fitted()
+        source = self._open(X, required_labels(X, y), sample_weight)
+        right, total = reduce_source(source, CountCorrect(self._class_scores(), self.classes_), "scoring")
+        if not total:
+            raise InputError("there are no rows to score.")
+        return float(right / total)
+
+    @property
+    def missing_label(self) -> Any:
+        """What `predict` gives for an incomplete row under missing="drop". It is none of the classes."""
+        self._require_fitted()
+        return Prediction(self._class_scores(), self.classes_, allow_missing=True).fill
+
+    @property
+    def model_id(self) -> str:
+        """A digest of the fitted model, which outputs record. Saving and loading keep it."""
+        self._require_fitted()
+        return digest_parts(self._solution_parts() | {"classes": self.classes_.astype(str).tolist()})
+
+    def _saved_options(self) -> dict[str, Any]:
+        options: dict[str, Any] = self.get_params(deep=False)
+        return options
+
+    def save(
+        self, path: Any, *, overwrite: bool = False, storage_options: dict[str, Any] | None = None
+    ) -> None:
+        """Write a zarr group, whole or not at all, that `dask_lda.load` opens."""
+        self._require_fitted()
+        parts = statistics_to_parts(self.statistics_) | self._solution_parts()
+        parts |= {"estimator": type(self).__name__, "options": self._saved_options()}
+        with stage("save"):
+            save_parts(parts, "model", open_folder(path, storage_options), overwrite)
+
+
+class ProjectingModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, DiscriminantModel):
+    """A model that also reduces the features to a few scores."""
+
+    scalings_: Array
+
+    @abstractmethod
+    def _projection(self, dtype: type) -> Rule: ...
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.transformer_tags.preserves_dtype = ["float64", "float32"]
+        return tags
+
+    @property
+    def _n_features_out(self) -> int:
+        return int(self.scalings_.shape[1])
+
+    def transform(self, X: Any) -> Any:
+        """(n, n_components) the discriminant scores: lazy for lazy or stored input, and xarray for xarray."""
+        source = self._open_fitted(X)
+        rule = self._projection(result_dtype(source))
+        return self._apply(source, rule, "scores", "component", np.arange(self._n_features_out))
+
+    def fit_transform(self, X: Any, y: Any = None, **fit_options: Any) -> Any:
+        fitted: Self = self.fit(X, y, **fit_options)
+        return fitted.transform(X)

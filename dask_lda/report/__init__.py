@@ -1,0 +1,1 @@
+"""Summaries, figures, notebook displays and the HTML report of fitted models."""

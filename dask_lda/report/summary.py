@@ -1,0 +1,45 @@
+"""The facts about a model, statistics or a run, in JSON's types."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from dask_lda.core.statistics import ClassStatistics
+from dask_lda.engine.progress import Stage
+from dask_lda.storage.digest import plain
+
+
+def describe_statistics(statistics: ClassStatistics) -> dict[str, Any]:
+    facts = {
+        "kind": "statistics",
+        "rows": statistics.n_rows,
+        "features": statistics.n_features,
+        "classes": statistics.classes,
+        "counts": statistics.counts,
+        "left_out": statistics.left_out,
+    }
+    if statistics.classes.dtype.kind in "mMS":
+        facts["classes"] = statistics.classes.astype(str)
+    if statistics.feature_names:
+        facts["feature_names"] = statistics.feature_names
+    return dict(plain(facts))
+
+
+def describe_model(model: Any) -> dict[str, Any]:
+    facts = describe_statistics(model.statistics_)
+    facts |= {"kind": type(model).__name__, "model": model.model_id, "features": model.n_features_in_}
+    for name in ("eigenvalues", "explained_variance_ratio", "shrinkage"):
+        if hasattr(model, f"{name}_"):
+            facts[name] = plain(getattr(model, f"{name}_"))
+    return facts
+
+
+def describe(fitted: Any) -> dict[str, Any]:
+    return describe_statistics(fitted) if isinstance(fitted, ClassStatistics) else describe_model(fitted)
+
+
+def describe_stages(stages: Mapping[str, Stage]) -> dict[str, Any]:
+    """The time of each stage, and the throughput of those that read features."""
+    facts: dict[str, Any] = {"seconds": {name: round(stage.seconds, 4) for name, stage in stages.items()}}
+    if reading := [stage for stage in stages.values() if stage.n_bytes]:
+        facts["bytes_per_second"] = round(sum(s.n_bytes for s in reading) / sum(s.seconds for s in reading))
+    return facts

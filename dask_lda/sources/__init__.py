@@ -1,0 +1,1 @@
+"""Turn any input into aligned row blocks, and give results their labels back."""

@@ -1,0 +1,121 @@
+"""What the engine asks of any input."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from dask.task_spec import GraphNode
+
+from dask_lda.core.arrays import Array
+from dask_lda.core.rows import RowBlock
+from dask_lda.storage.folder import Folder
+from dask_lda.storage.variables import Variable
+
+MiB = 2**20
+
+
+class Span(ABC):
+    """The rows that one task covers. It is read as it is iterated, and may be iterated again.
+
+    If it has labels, its blocks hold only the rows that take part in a fit; if not, every row.
+    """
+
+    @abstractmethod
+    def __iter__(self) -> Iterator[RowBlock]: ...
+
+    def arrange(self, results: Sequence[Array]) -> Array:
+        """Put one result for each block together, in the shape of the span."""
+        return results[0] if len(results) == 1 else np.concatenate(results)
+
+
+@dataclass(frozen=True)
+class SpanSize:
+    """How much one task should cover.
+
+    With `threads`, the work is shared evenly among them. Without, spans keep their edges when the
+    input grows, so that finished ones can be reused.
+    """
+
+    n_bytes: float
+    threads: int | None = None
+    most_rows: float = 2**22  # a span's labels are held in memory
+    most_units: float = math.inf
+    most_spans: int = 8192
+
+    def units(self, n_units: int, unit_bytes: float, unit_rows: float) -> int:
+        """How many units (chunks, blocks or row groups) to join into one span."""
+        by_rows = max(1, self.most_rows // max(unit_rows, 1))
+        units = int(max(1, min(self.n_bytes // max(unit_bytes, 1), by_rows, self.most_units)))
+        while n_units > self.most_spans * units and units < by_rows:
+            units = int(min(4 * units, by_rows))
+        if self.threads is None:
+            return units
+        worth_sharing = max(1, min(self.threads, int(n_units * unit_bytes // (2 * MiB))))
+        n_spans = worth_sharing * math.ceil(max(n_units, 1) / units / worth_sharing)
+        return math.ceil(max(n_units, 1) / n_spans)
+
+
+@dataclass(frozen=True, repr=False)
+class Plan:
+    """A source cut into spans.
+
+    spans : graph nodes, in C order, each of which evaluates to a `Span`
+    chunks : the spans' sizes along each sample dimension, as Dask writes them; NaN where unknown
+    block_bytes : the memory that reading takes in one task
+    shared, dependencies : further tasks and Dask collections that the nodes refer to
+    identities : gives for each span a text that changes with the stored objects under it, if they have one
+    """
+
+    spans: Sequence[GraphNode]
+    chunks: tuple[tuple[float, ...], ...]
+    block_bytes: float
+    shared: Mapping[Any, GraphNode] = field(default_factory=dict)
+    dependencies: Sequence[Any] = ()
+    identities: Callable[[], list[str] | None] = lambda: None
+
+
+@dataclass(frozen=True, repr=False)
+class Samples:
+    """What the rows are called, so that results can be called the same.
+
+    coordinates : gives the variables to write beside a result
+    attrs : attributes that a result inherits, such as its map projection
+    xarray_coords : if results are to be xarray objects, their coordinates
+    """
+
+    dims: tuple[str, ...] = ("sample",)
+    coordinates: Callable[[], dict[str, Variable]] = dict
+    attrs: Mapping[str, Any] = field(default_factory=dict)
+    xarray_coords: Any = None
+
+
+class Source(ABC):
+    """Features, with their labels, weights and groups if any were given. Opening one reads no rows."""
+
+    dtype: np.dtype[Any]  # of the features, once decoded
+    rounding: Array  # for each feature, see `rounding_of`
+    n_rows: int | None = None
+    feature_names: tuple[str, ...] | None = None
+    feature_dim: str | None = None
+    samples: Samples = Samples()
+    folders: tuple[Folder, ...] = ()  # where the input lies; no output may touch these
+    is_lazy: bool = True  # whether results are Dask arrays
+    is_local: bool = False  # whether it lives in this process, so that a cluster would only slow it
+
+    @property
+    def n_features(self) -> int:
+        return len(self.rounding)
+
+    @property
+    def n_bytes(self) -> int | None:
+        return None if self.n_rows is None else self.n_rows * self.n_features * self.dtype.itemsize
+
+    @abstractmethod
+    def plan(self, size: SpanSize) -> Plan: ...
+
+    def numbered(self) -> "Source":
+        """A source whose blocks know their rows' numbers in the whole input. That may cost a pass."""
+        return self

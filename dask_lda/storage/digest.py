@@ -1,0 +1,31 @@
+"""Content digests, for naming models and for recognising finished work."""
+
+import hashlib
+import json
+from typing import Any
+
+import numpy as np
+
+
+def plain(value: Any) -> Any:
+    """The value as JSON's types."""
+    return json.loads(json.dumps(value, default=_to_json))
+
+
+def _to_json(value: Any) -> Any:
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind not in "mM":
+        return value.tolist()
+    return str(value)
+
+
+def digest(*values: Any) -> str:
+    """32 hex digits that depend on the values: arrays of numbers, or anything that JSON can hold."""
+    result = hashlib.sha256()
+    for value in values:
+        if type(value) is np.ndarray and value.dtype.kind in "biuf":
+            result.update(f"{value.dtype.str}{value.shape}".encode())
+            result.update(np.ascontiguousarray(value).reshape(-1).view(np.uint8).data)
+        else:
+            result.update(json.dumps(value, sort_keys=True, default=_to_json).encode())
+        result.update(b"\0")
+    return result.hexdigest()[:32]

@@ -1,0 +1,258 @@
+"""Publish a zarr group whole or not at all: a claim first, then the chunks, and the metadata last."""
+
+import os
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any
+
+from dask_lda.errors import DaskLDAError, InputError, OutputConflictError, TransientError
+from dask_lda.storage.chunks import ChunkCodec, without_checksum
+from dask_lda.storage.folder import Folder, LocalFolder
+from dask_lda.storage.lock import LOCK, hold_lock
+from dask_lda.storage.manifest import (
+    ROOT,
+    WORK,
+    put_json,
+    read_json,
+    read_manifest,
+    require_ours,
+    root_metadata,
+)
+from dask_lda.storage.variables import ArrayLayout, storable
+
+CLAIM = "claim.json"
+TOKEN = "writer"
+FINGERPRINTS = "fingerprints.json"
+
+
+@dataclass(frozen=True, repr=False)
+class ChunkWriter:
+    """Writes whole chunks of one array, from any worker."""
+
+    output: Folder
+    array: Folder
+    codec: ChunkCodec
+    token: str
+
+    def __call__(self, key: str, values: Any) -> None:
+        pieces = self.codec.encode(storable(values, self.codec))
+        require_claim(self.output, self.token)
+        self.array.put(key, *pieces)
+
+
+def require_claim(output: Folder, token: str) -> None:
+    """Stop a writer that was taken for dead, and a worker that sees another file system."""
+    holder = output.get(f"{WORK}/{TOKEN}")
+    if holder is None:
+        raise InputError(
+            f"a worker cannot see the output {output}. Was it deleted? If not, write to a file system "
+            "that all workers share, or to object storage."
+        )
+    if bytes(holder) != token.encode():
+        raise OutputConflictError(f"another process has taken over the writing of {output}.")
+
+
+def require_writable(folder: Folder, kind: str, replace: bool) -> dict[str, Any] | None:
+    """Raise unless something of this kind may be published here. Return the manifest of what is here now."""
+    manifest, claim = read_manifest(folder), read_json(folder / WORK, CLAIM)
+    known = [record["arrays"] for record in (manifest, claim) if record is not None]
+    require_ours(folder, [name for names in known for name in names] if known else None)
+    if manifest is not None and not replace:
+        raise OutputConflictError(
+            f"{folder} already exists. To replace it, pass overwrite=True (--overwrite)."
+        )
+    if manifest is not None and manifest["kind"] != kind:
+        raise OutputConflictError(
+            f"{folder} holds a saved {manifest['kind']}, and will not be replaced by {kind}."
+        )
+    return manifest
+
+
+@contextmanager
+def publishing(
+    folder: Folder,
+    kind: str,
+    arrays: Mapping[str, ArrayLayout],
+    details: Mapping[str, Any],
+    *,
+    overwrite: bool = False,
+    append: bool = False,
+    reuse: Folder | None = None,
+) -> Iterator["Publication"]:
+    """Claim `folder`, let the caller write the missing chunks, and publish.
+
+    Chunks whose fingerprints match are taken from an unfinished attempt, from the output that is
+    being appended to, and from the published group `reuse`.
+    """
+    require_writable(folder, kind, overwrite or append)
+    is_new_directory = isinstance(folder, LocalFolder) and not os.path.exists(folder.path)
+    try:
+        with hold_lock(folder / WORK, folder):
+            old = require_writable(folder, kind, overwrite or append)
+            publication = Publication(folder, kind, arrays, details, old, append)
+            try:
+                publication.claim(folder if append and old else reuse)
+                yield publication
+                publication.require_complete()
+            except BaseException as error:
+                resumable = any(array.fingerprints for array in arrays.values())
+                if isinstance(error, InputError) or not (resumable or isinstance(error, OutputConflictError)):
+                    with suppress(DaskLDAError):
+                        publication.abandon()
+                raise
+            publication.commit()
+    finally:
+        if is_new_directory and isinstance(folder, LocalFolder):
+            with suppress(OSError):
+                os.rmdir(folder.path)  # succeeds only if nothing was left in it
+
+
+class Publication:
+    def __init__(
+        self,
+        folder: Folder,
+        kind: str,
+        arrays: Mapping[str, ArrayLayout],
+        details: Mapping[str, Any],
+        old: dict[str, Any] | None,
+        append: bool,
+    ) -> None:
+        self._folder, self._kind, self._arrays, self._details = folder, kind, arrays, details
+        self._work, self._token = folder / WORK, uuid.uuid4().hex
+        self._earlier = read_json(self._work, CLAIM) or {"arrays": [], "fingerprints": {}}
+        self._old_names = {*self._earlier["arrays"], *(old["arrays"] if old else ())}
+        self._staged = old is not None or bool(self._earlier.get("staged"))
+        self._target = self._work / "staged" if self._staged else folder
+        self._extends = False
+        # The chunks of each array that stay where they are, and those that are still to be written.
+        self._kept: dict[str, set[str]] = {name: set() for name in arrays}
+        self.missing: dict[str, list[str]] = {}
+        if append and old is not None:
+            self._plan_append(old)
+
+    def _plan_append(self, old: dict[str, Any]) -> None:
+        for what in ("model", "input"):
+            if old.get(what) != self._details.get(what):
+                raise OutputConflictError(
+                    f"cannot append to {self._folder}: it was made from another {what}. "
+                    "To replace it, pass overwrite=True (--overwrite)."
+                )
+        if set(old["arrays"]) != set(self._arrays):
+            return
+        kept = {}
+        for name, array in self._arrays.items():
+            before, after = read_json(self._folder / name, ROOT), array.metadata
+            if before["shape"][:1] > after["shape"][:1]:
+                raise OutputConflictError(
+                    f"cannot append to {self._folder}: the input has fewer rows than it has."
+                )
+            if before["shape"][1:] != after["shape"][1:] or {**before, "shape": 0} != {**after, "shape": 0}:
+                return
+            kept[name] = set(
+                _matching(array, read_json(self._folder / name, FINGERPRINTS), self._folder / name)
+            )
+            whole_chunks = before["shape"][0] // array.codec.shape[0] if array.fingerprints else 0
+            if any(
+                key not in kept[name]
+                for key, index in array.keys.items()
+                if index[:1] < (whole_chunks,) and index
+            ):
+                return
+        self._extends, self._kept = True, kept
+
+    def claim(self, reuse: Folder | None) -> None:
+        """Record whose chunks these are before any is written, so that no other job adopts them."""
+        self._work.put(TOKEN, self._token.encode())
+        same_place = bool(self._earlier.get("staged")) == self._staged
+        adopted = {}
+        for name, array in self._arrays.items():
+            earlier = self._earlier["fingerprints"].get(name) if same_place else None
+            adopted[name] = {
+                key for key in _matching(array, earlier, self._target / name) if self._is_sound(name, key)
+            }
+        if self._earlier["arrays"]:
+            for name in {*self._old_names, *self._arrays}:
+                _delete_except(self._target / name, adopted.get(name, set()))
+        fingerprints = {name: array.fingerprints for name, array in self._arrays.items()}
+        names = sorted({*self._old_names, *self._arrays})
+        put_json(self._work, CLAIM, {"arrays": names, "staged": self._staged, "fingerprints": fingerprints})
+
+        for name, array in self._arrays.items():
+            done = adopted[name] | self._kept[name]
+            if reuse is not None and array.fingerprints:
+                for key in set(_matching(array, read_json(reuse / name, FINGERPRINTS), reuse / name)) - done:
+                    (reuse / name).copy(key, self._target / name)
+                    done.add(key)
+            self.missing[name] = [key for key in array.keys if key not in done]
+
+    def _is_sound(self, name: str, key: str) -> bool:
+        """A power cut can leave a local file that has its name but not its bytes."""
+        if self._target.is_remote:
+            return True
+        try:
+            return bool(without_checksum(self._target.get(f"{name}/{key}")).size)
+        except ValueError:
+            return False
+
+    def writer(self, name: str) -> ChunkWriter:
+        return ChunkWriter(self._folder, self._target / name, self._arrays[name].codec, self._token)
+
+    def require_complete(self) -> None:
+        for name, array in self._arrays.items():
+            stored = (self._target / name).listing()
+            if lost := [key for key in array.keys if key not in stored and key not in self._kept[name]]:
+                raise TransientError(f"chunk {self._target}/{name}/{lost[0]} was written but is not there.")
+        require_claim(self._folder, self._token)
+
+    def commit(self) -> None:
+        folder = self._folder
+        if self._staged and not self._extends:
+            folder.delete(ROOT)
+            for name in self._old_names:
+                (folder / name).delete(ROOT)
+            for name in self._old_names:
+                (folder / name).remove()
+        for name, array in self._arrays.items():
+            if self._staged:
+                source, target = self._target / name, folder / name
+                for key in array.keys.keys() - self._kept[name]:
+                    source.copy(key, target)
+            if array.fingerprints:
+                put_json(folder / name, FINGERPRINTS, array.fingerprints)
+        metadata = {name: array.metadata for name, array in self._arrays.items()}
+        for name in metadata:
+            put_json(folder / name, ROOT, metadata[name])
+        put_json(folder, ROOT, root_metadata(self._kind, self._details, metadata))
+        self._clear_work()
+
+    def abandon(self) -> None:
+        """Remove what this attempt wrote. What was published before it stays."""
+        require_claim(self._folder, self._token)
+        if not self._staged:
+            for name in {*self._old_names, *self._arrays}:
+                (self._folder / name).remove()
+        if not self._staged or self._folder.get(ROOT) is not None:  # else the claim explains what is left
+            self._clear_work()
+
+    def _clear_work(self) -> None:
+        (self._work / "staged").remove()
+        _delete_except(self._work, {LOCK})
+
+
+def _matching(array: ArrayLayout, fingerprints: Mapping[str, str] | None, folder: Folder) -> list[str]:
+    """The chunks in a folder that are there, and are what this array would write."""
+    same = [
+        key for key, fingerprint in array.fingerprints.items() if (fingerprints or {}).get(key) == fingerprint
+    ]
+    stored = folder.listing() if same else {}
+    return [key for key in same if key in stored]
+
+
+def _delete_except(folder: Folder, keep: set[str]) -> None:
+    if not keep:
+        return folder.remove()
+    for key in folder.listing().keys() - keep:
+        folder.delete(key)
+    return None

@@ -1,0 +1,117 @@
+"""Boxes of an N-d array, and the grids that cut an array into them."""
+
+import bisect
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import numpy as np
+
+from dask_lda.core.arrays import Array
+
+Region: TypeAlias = tuple[slice, ...]
+Index: TypeAlias = tuple[int, ...]
+
+
+def whole(shape: Sequence[int]) -> Region:
+    return tuple(slice(0, size) for size in shape)
+
+
+def shape_of(region: Region) -> tuple[int, ...]:
+    return tuple(side.stop - side.start for side in region)
+
+
+def size_of(region: Region) -> int:
+    return math.prod(shape_of(region))
+
+
+def overlap(one: Region, other: Region) -> Region:
+    return tuple(slice(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(one, other, strict=True))
+
+
+def within(region: Region, outer: Region) -> Region:
+    """The region, counted from the corner of `outer`."""
+    return tuple(slice(a.start - b.start, a.stop - b.start) for a, b in zip(region, outer, strict=True))
+
+
+def row_positions(region: Region, shape: Sequence[int]) -> range | Array:
+    """The number, in C order, of each cell of the region."""
+    if region[1:] == whole(shape[1:]):
+        stride = math.prod(shape[1:])
+        return range(region[0].start * stride, region[0].stop * stride)
+    cells = np.ix_(*(np.arange(side.start, side.stop) for side in region))
+    return np.ravel_multi_index(cells, tuple(shape)).ravel()
+
+
+@dataclass(frozen=True)
+class Grid:
+    """For each axis, the edges of its pieces, from 0 to the axis's length."""
+
+    edges: tuple[Sequence[int], ...]
+
+    @classmethod
+    def regular(cls, shape: Sequence[int], piece: Sequence[int]) -> "Grid":
+        return cls(
+            tuple([*range(0, max(n, 1), max(step, 1)), n] for n, step in zip(shape, piece, strict=True))
+        )
+
+    @classmethod
+    def of_chunks(cls, chunks: Sequence[Sequence[int]]) -> "Grid":
+        return cls(tuple([0, *itertools.accumulate(sizes)] for sizes in chunks))
+
+    @property
+    def counts(self) -> tuple[int, ...]:
+        return tuple(len(edges) - 1 for edges in self.edges)
+
+    @property
+    def chunks(self) -> tuple[tuple[int, ...], ...]:
+        return tuple(tuple(b - a for a, b in itertools.pairwise(edges)) for edges in self.edges)
+
+    def __iter__(self) -> Iterator[Index]:
+        return itertools.product(*map(range, self.counts))
+
+    def __getitem__(self, index: Index) -> Region:
+        return tuple(slice(edges[i], edges[i + 1]) for edges, i in zip(self.edges, index, strict=True))
+
+    def touching(self, region: Region) -> Iterator[Index]:
+        """The pieces that share a cell with the region."""
+        if not size_of(region):
+            return iter(())
+        return itertools.product(
+            *(
+                range(bisect.bisect_right(edges, side.start) - 1, bisect.bisect_left(edges, side.stop))
+                for edges, side in zip(self.edges, region, strict=True)
+            )
+        )
+
+    def coarsen(self, steps: Sequence[int]) -> "Grid":
+        return Grid(
+            tuple([*edges[:-1:step], edges[-1]] for edges, step in zip(self.edges, steps, strict=True))
+        )
+
+
+def cut(region: Region, piece: Sequence[int]) -> Iterator[tuple[Index, Region]]:
+    """Cut a region along a regular grid. Yield each piece's index in the grid, and its part of the region."""
+    axes = [
+        [
+            (i, slice(max(i * step, side.start), min((i + 1) * step, side.stop)))
+            for i in range(side.start // step, -(-side.stop // step) if side.stop > side.start else 0)
+        ]
+        for side, step in zip(region, piece, strict=True)
+    ]
+    for pieces in itertools.product(*axes):
+        yield tuple(i for i, _ in pieces), tuple(side for _, side in pieces)
+
+
+def steps_for(counts: Sequence[int], n_pieces: float) -> tuple[int, ...]:
+    """How many pieces to join along each axis, to make boxes of at most `n_pieces`.
+
+    The last axes are joined first, so that boxes stay the same when the first axis grows.
+    """
+    steps = []
+    for count in reversed(counts[1:]):
+        steps.append(max(1, min(count, int(n_pieces))))
+        n_pieces /= steps[-1]
+    return max(1, int(n_pieces)), *reversed(steps)
