@@ -26,7 +26,11 @@ def demo(directory: Path, runtime: Runtime) -> None:
 
     if runtime.scheduler:
         return _fit_and_project(directory, runtime)
-    with LocalCluster(n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address=None) as cluster:
+    # Even with no dashboard, the scheduler's web server would listen on every interface.
+    loopback: dict[str, Any] = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
+    with LocalCluster(
+        n_workers=2, threads_per_worker=1, scheduler_kwargs={"dashboard": False}, **loopback
+    ) as cluster:
         return _fit_and_project(directory, replace(runtime, scheduler=cluster.scheduler_address))
 
 

@@ -109,7 +109,7 @@ reading_options = bundle(
         "--features",
         type=comma_list,
         metavar="NAME[,NAME...]",
-        help="The feature array, or several of one feature each. [default: X, or all other columns of a table]",
+        help="The feature array, or several of one feature each. [default: X, or the other columns]",
     ),
     click.option("--feature-dim", metavar="NAME", help="The name or number of the feature dimension."),
     click.option(

@@ -70,6 +70,14 @@ def positions_in(classes: Array, labels: Array) -> Array:
     return result
 
 
+def as_text(labels: Array) -> Array:
+    return (
+        np.char.decode(labels, "utf-8", "backslashreplace")
+        if labels.dtype.kind == "S"
+        else labels.astype(str)
+    )
+
+
 def is_missing(labels: Array) -> Array:
     values = np.ma.getdata(labels)
     missing: Array = np.ma.getmaskarray(labels)
@@ -93,7 +101,7 @@ def matches(labels: Array, value: Any) -> Array:
         return missing
     result = np.zeros(values.shape, bool)
     known = values[~missing]
-    result[~missing] = (known == value) | (known.astype(str) == str(value))
+    result[~missing] = (known == value) | (as_text(known) == str(value))
     return result
 
 
@@ -116,6 +124,6 @@ def with_missing_label(classes: Array) -> Array:
         return np.array([*classes.tolist(), below], dtype if dtype.kind == "i" else object)
     if kind in "fmM":
         return np.append(classes, np.array("nan" if kind == "f" else "NaT").astype(classes.dtype))
-    taken = {str(label) for label in classes.astype(str)}
+    taken = set(as_text(classes).tolist())
     blank = next(text for size in range(len(taken) + 1) if (text := "?" * size) not in taken)
     return np.append(classes, blank.encode() if kind == "S" else blank)

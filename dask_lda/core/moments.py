@@ -56,10 +56,14 @@ class Moments:
 
     def add(self, rows: CentredRows, slots: Array, sums: Array, products: Array, force: bool) -> bool:
         """Add a block's results, unless the means would then have drifted too far from the centres."""
-        old_counts, old_sums = self.counts[slots], self.sums[slots]
-        counts = old_counts + np.bincount(rows.codes, rows.weights, len(slots))
-        sums += old_sums
-        drift = self.drift + _drift(sums, counts) - _drift(old_sums, old_counts)
+        counts = self.counts[slots] + np.bincount(rows.codes, rows.weights, len(slots))
+        if 2 * len(slots) > len(self.counts):
+            others = np.delete(np.arange(len(self.counts)), slots)
+            drift = _drift(self.sums[others], self.counts[others])
+        else:  # among many classes, only those in the block are touched
+            drift = self.drift - _drift(self.sums[slots], self.counts[slots])
+        sums += self.sums if len(slots) == len(self.counts) else self.sums[slots]
+        drift += _drift(sums, counts)
         if not force:
             if self.per_class:
                 squares = np.einsum("kii->ki", self.products)[slots] + np.einsum("kii->ki", products)
@@ -89,7 +93,7 @@ class Moments:
 
 def _drift(sums: Array, counts: Array) -> Array:
     """For each feature, the part of its squares that is due to the means not being the centres."""
-    drift: Array = (1 / np.where(counts > 0, counts, 1)) @ np.square(sums)
+    drift: Array = np.einsum("k,kj,kj->j", 1 / np.where(counts > 0, counts, 1), sums, sums)
     return drift
 
 

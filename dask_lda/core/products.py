@@ -50,7 +50,7 @@ def centred_products(rows: CentredRows, dtype: type) -> tuple[Array, Array]:
     """
     n_classes, n_features = rows.centres.shape
     # A tile must outweigh the two results that are added up after it.
-    tile_rows = max(TILE_ROWS, TILE_VALUES // n_features, 4 * n_classes, n_features)
+    tile_rows = max(TILE_ROWS, TILE_VALUES // n_features, 4 * n_classes, min(16 * n_features, 4 * TILE_ROWS))
     sums, gram = np.zeros((n_classes, n_features)), np.zeros((n_features, n_features))
     for residuals, codes, roots in rows.residuals(dtype, tile_rows):
         sums += sum_by_class(residuals, codes, n_classes, roots)

@@ -23,6 +23,7 @@ class Rule(ABC):
     dtype: np.dtype[Any]
     fill: Any = np.nan
     working_width: int  # the most values that one row needs on the way
+    shows_bad_features = False  # whether NaN or infinity in any feature is sure to reach the results
 
     @abstractmethod
     def __call__(self, features: Array) -> Array:
@@ -31,9 +32,13 @@ class Rule(ABC):
     def apply(self, block: RowBlock, allow_missing: bool = False) -> Array:
         results = np.empty((len(block), *self.shape), self.dtype)
         for tile in tiles(len(block), max(LEAST_TILE_ROWS, TILE_VALUES // self.working_width)):
-            rows = block.take(tile) if tile.stop - tile.start < len(block) else block
-            incomplete = rows.incomplete_rows(allow_missing)
-            features = dense(rows.features)
+            features = dense(block.features[tile])
+            if self.shows_bad_features:  # the results are far fewer to check
+                with np.errstate(invalid="ignore"):
+                    results[tile] = self(features)
+                if np.isfinite(results[tile]).all():
+                    continue
+            incomplete = block.take(tile).incomplete_rows(allow_missing)
             if incomplete is None:
                 results[tile] = self(features)
             else:
@@ -54,6 +59,7 @@ class Affine(Rule):
         if self.dtype != centre.dtype:
             offsets = offsets + (self.centre - centre) @ matrix
         self.offsets = np.asarray(offsets, dtype)
+        self.shows_bad_features = 4 * matrix.shape[1] <= len(matrix) and bool(self.matrix.any(axis=1).all())
 
     def __call__(self, features: Array) -> Array:
         results: Array = np.subtract(features, self.centre, dtype=self.dtype) @ self.matrix

@@ -8,6 +8,7 @@ from sklearn.base import BaseEstimator, ClassifierMixin, ClassNamePrefixFeatures
 from sklearn.exceptions import NotFittedError
 
 from dask_lda.core.arrays import Array, is_narrow_float
+from dask_lda.core.labels import as_text
 from dask_lda.core.rules import CountCorrect, Decision, Posterior, Prediction, Rule
 from dask_lda.core.selection import InputOptions
 from dask_lda.core.statistics import ClassStatistics
@@ -151,7 +152,7 @@ class DiscriminantModel(ClassifierMixin, BaseEstimator, ABC):
     def model_id(self) -> str:
         """A digest of the fitted model, which outputs record. Saving and loading keep it."""
         self._require_fitted()
-        return digest_parts(self._solution_parts() | {"classes": self.classes_.astype(str).tolist()})
+        return digest_parts(self._solution_parts() | {"classes": as_text(self.classes_).tolist()})
 
     def _saved_options(self) -> dict[str, Any]:
         options: dict[str, Any] = self.get_params(deep=False)

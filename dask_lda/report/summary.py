@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from dask_lda.core.labels import as_text
 from dask_lda.core.statistics import ClassStatistics
 from dask_lda.engine.progress import Stage
 from dask_lda.storage.digest import plain
@@ -18,7 +19,7 @@ def describe_statistics(statistics: ClassStatistics) -> dict[str, Any]:
         "left_out": statistics.left_out,
     }
     if statistics.classes.dtype.kind in "mMS":
-        facts["classes"] = statistics.classes.astype(str)
+        facts["classes"] = as_text(statistics.classes)
     if statistics.feature_names:
         facts["feature_names"] = statistics.feature_names
     return dict(plain(facts))

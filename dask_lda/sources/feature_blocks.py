@@ -1,7 +1,9 @@
 """Inside a task: the features of a span, block by block, as rows."""
 
 import math
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -15,6 +17,9 @@ from dask_lda.storage.regions import Index, Region, cut, overlap, shape_of, size
 
 MEMORY_BLOCK_BYTES = 32 * MiB
 BYTES_IN_FLIGHT = 96 * MiB
+LARGEST_KEPT_SCRATCH = 64 * MiB
+
+_this_thread = threading.local()
 
 # Finishes reading a block into a scratch buffer. Gives its rows, and the number of absent chunks.
 Load = Callable[["Scratch"], tuple[Any, int]]
@@ -25,6 +30,15 @@ class Scratch:
 
     def __init__(self) -> None:
         self._bytes = np.empty(0, np.uint8)
+
+    @classmethod
+    @contextmanager
+    def borrowed(cls) -> Iterator["Scratch"]:
+        """The one that this thread's last task gave back, or a new one."""
+        scratch = vars(_this_thread).pop("scratch", None) or cls()
+        yield scratch
+        if len(scratch._bytes) <= LARGEST_KEPT_SCRATCH:
+            _this_thread.scratch = scratch
 
     def array(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
         size = math.prod(shape) * dtype.itemsize

@@ -47,7 +47,11 @@ class GridSpan(Span):
     groups: Part | None
 
     def __iter__(self) -> Iterator[RowBlock]:
-        layout, scratch = self.layout, Scratch()
+        with Scratch.borrowed() as scratch:
+            yield from self._blocks(scratch)
+
+    def _blocks(self, scratch: Scratch) -> Iterator[RowBlock]:
+        layout = self.layout
         nothing = RowBlock(np.empty((0, layout.n_features)), range(0), np.empty(0))
         if self.labels is not None and self.labels.absent:
             yield replace(nothing, left_out=Counter(absent_label_chunks=len(self.labels.absent)))

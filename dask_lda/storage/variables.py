@@ -12,6 +12,7 @@ from zarr.codecs import Crc32cCodec, ZstdCodec
 from zarr.core.buffer import default_buffer_prototype
 
 from dask_lda.core.arrays import Array
+from dask_lda.core.labels import as_text
 from dask_lda.storage.chunks import ChunkCodec
 from dask_lda.storage.digest import plain
 from dask_lda.storage.regions import Grid, Index, steps_for
@@ -75,4 +76,4 @@ def storable(values: Any, codec: ChunkCodec) -> Array:
         import pandas as pd
 
         array = np.where(pd.isna(array), "", array)
-    return array.astype(codec.dtype)
+    return as_text(array).astype(codec.dtype) if array.dtype.kind == "S" else array.astype(codec.dtype)

@@ -1,0 +1,99 @@
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import dask_lda
+from dask_lda import DamagedStoreError, InputError, LinearDiscriminantAnalysis, class_statistics
+from tests.support import assert_same_model, blobs, iris
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+
+
+@pytest.mark.parametrize(
+    "classes",
+    [
+        np.array([3, 1, 2], "u1"),
+        np.array(["b", "é", "a"]),
+        np.array(["b", "é", "a"], object),
+        np.array([b"\xff", b"a", b"b"]),
+        np.array([1, 2, 3], "datetime64[ns]"),
+    ],
+    ids=lambda classes: str(classes.dtype),
+)
+@pytest.mark.parametrize("n_rows", [10, 100])
+def test_a_model_comes_back_the_same(tmp_path, classes, n_rows):
+    X, y = blobs(n_rows, 20, 3)
+    model = LinearDiscriminantAnalysis(1, priors=np.array([0.5, 0.5, 0]), ridge=1).fit(X, classes[y])
+    model.save(tmp_path / "model")
+    loaded = dask_lda.load(tmp_path / "model")
+    assert_same_model(loaded, model, tolerance=0)
+    assert (loaded.model_id, loaded.classes_.dtype, loaded.ridge) == (model.model_id, classes.dtype, 1)
+    assert (loaded.predict(X) == model.predict(X)).all()
+    assert_same_model(loaded.partial_fit(X, classes[y]), model.partial_fit(X, classes[y]))
+
+
+def test_statistics_come_back_the_same(tmp_path, data):
+    statistics = class_statistics(*data, per_class=True, ignore_label=0)
+    statistics.save(tmp_path / "statistics")
+    loaded = dask_lda.load(tmp_path / "statistics")
+    assert (loaded.class_scatters == statistics.class_scatters).all()
+    assert (loaded.n_rows, loaded.left_out) == (450, {"ignored_label": 150})
+
+
+def test_format_1_opens():
+    model = dask_lda.load(FIXTURES / "format-1/model.zarr")
+    statistics = dask_lda.load(FIXTURES / "format-1/statistics.zarr")
+    X, y = iris()
+    assert_allclose(model.eigenvalues_, [32.191929, 0.285391], atol=1e-6)
+    assert (model.predict(X) != np.array(["setosa", "versicolor", "virginica"])[y]).sum() == 3
+    assert_same_model(LinearDiscriminantAnalysis().fit_statistics(statistics), model)
+    assert_allclose(statistics.class_scatters[0], 49 * np.cov(X[:50].T))
+
+
+def edit_manifest(path, change):
+    root = json.loads((path / "zarr.json").read_text())
+    change(root["attributes"]["dask_lda"])
+    (path / "zarr.json").write_text(json.dumps(root))
+
+
+def flip_a_bit(file):
+    content = bytearray(file.read_bytes())
+    content[3] ^= 1
+    file.write_bytes(content)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda path: flip_a_bit(path / "scalings/c/0/0"),
+        lambda path: (path / "means/c/0/0").unlink(),
+        lambda path: shutil.rmtree(path / "offsets"),
+        lambda path: (path / "zarr.json").write_text('{"attributes": {"dask_'),
+        lambda path: (path / "means/zarr.json").write_text("{}"),
+        lambda path: shutil.copy(path / "means/c/0/0", path / "coefficients/c/0/0"),
+        lambda path: edit_manifest(path, lambda manifest: manifest["values"]["classes"]["values"].reverse()),
+        lambda path: edit_manifest(path, lambda manifest: manifest.pop("arrays")),
+    ],
+)
+def test_a_damaged_model_is_refused(tmp_path, damage):
+    damage(path := shutil.copytree(FIXTURES / "format-1/model.zarr", tmp_path / "model"))
+    with pytest.raises(DamagedStoreError, match="damaged"):
+        dask_lda.load(path)
+
+
+def test_a_newer_format_and_other_things_are_refused(tmp_path, store):
+    path = shutil.copytree(FIXTURES / "format-1/model.zarr", tmp_path / "model")
+    edit_manifest(path, lambda manifest: manifest.update(format_version=2))
+    dask_lda.to_zarr(np.ones((3, 2)), tmp_path / "out")
+    for name, message in [
+        ("model", "newer.*Upgrade"),
+        ("store.zarr", "is not one"),
+        ("out", "holds results"),
+        ("no", "does not exist"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            dask_lda.load(tmp_path / name)
