@@ -77,7 +77,9 @@ class Runtime:
         facts: dict[str, Any] = {}
         with ExitStack() as stack:
             if self.scheduler:
-                stack.enter_context(_connect(self.scheduler))
+                client = stack.enter_context(_connect(self.scheduler))
+                # Else a client that has given up would leave the next stage to this machine's threads.
+                stack.enter_context(dask.config.set(scheduler=client.get))
             if self.threads:
                 stack.enter_context(dask.config.set(num_workers=self.threads))
             stages = stack.enter_context(progress(not self.quiet))

@@ -3,7 +3,7 @@
 import sys
 import time
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import CancelledError
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
@@ -52,6 +52,8 @@ class Scheduler:
         client: Any = getattr(get, "__self__", None)
         if not hasattr(client, "scheduler_info"):
             return cls(threads, get)
+        if client.status not in ("running", "newly-created"):
+            raise _cluster_lost(f"the client is {client.status}")
         try:
             workers = client.scheduler_info(n_workers=-1)["workers"].values()
         except OSError as error:
@@ -72,64 +74,71 @@ class Scheduler:
         steps: Sequence[Any],
         title: str,
     ) -> list[Any]:
-        """Compute the keys `outputs`. The progress bar counts the keys `steps`."""
+        """Compute the keys `outputs`, and also the keys `steps`, which the progress bar counts."""
         name = fresh_name("done")
         bar = progress_bar(title, len(steps))
-        # Waiting on the steps themselves would keep all their results in memory.
-        marks = {
-            (name, i): Task((name, i), _nothing, TaskRef(key))
-            for i, key in enumerate(steps if bar is not None else ())
-        }
-        graph: Any = {**layer, **marks}
-        keys = [*outputs, *marks]
+        graph: Any = dict(layer)
+        watched = list(steps) if bar is not None or not outputs else []
+        if outputs and watched:  # waiting on the steps themselves would keep all their results in memory
+            watched = [(name, number) for number in range(len(steps))]
+            graph |= {
+                mark: Task(mark, _nothing, TaskRef(step)) for mark, step in zip(watched, steps, strict=True)
+            }
         if dependencies:
-            graph = da.optimize(HighLevelGraph.from_collections(name, graph, dependencies), keys)
+            graph = da.optimize(
+                HighLevelGraph.from_collections(name, graph, dependencies), [*outputs, *watched]
+            )
+        pending = dict.fromkeys(watched)
+
+        def finished(key: Any, *state: Any) -> None:
+            if key in pending:
+                del pending[key]
+                if bar is not None:
+                    bar.update()
+
         with bar if bar is not None else nullcontext():
             if self.client is not None:
-                return self._on_cluster(graph, keys, len(outputs), bar)
+                return self._on_cluster(graph, outputs, pending, finished)
+            watch = {"callbacks": [(None, None, None, finished, None)]} if bar is not None else {}
             with one_blas_thread if len(steps) > 1 and self.threads > 1 else nullcontext():
-                return self._here(graph, keys, marks, bar)[: len(outputs)]
+                return self._here(graph, [*outputs, *watched], watch)[: len(outputs)]
 
-    def _here(self, graph: Any, keys: list[Any], marks: Mapping[Any, Any], bar: Any) -> list[Any]:
-        def count(key: Any, *state: Any) -> None:
-            if key in marks:
-                bar.update()
-
-        watch = {"callbacks": [(None, None, None, count, None)]} if marks else {}
+    def _here(self, graph: Any, keys: list[Any], watch: Mapping[str, Any]) -> list[Any]:
         if self.get is not None:
             return list(self.get(graph, keys, **watch))
         with stoppable_pool(self.threads) as pool:
             return list(dask.threaded.get(graph, keys, pool=pool, **watch))
 
-    def _on_cluster(self, graph: Any, keys: list[Any], n_outputs: int, bar: Any) -> list[Any]:
+    def _on_cluster(
+        self, graph: Any, outputs: Sequence[Any], pending: Iterable[Any], finished: Callable[[Any], None]
+    ) -> list[Any]:
         from distributed import KilledWorker
+        from distributed.comm.core import CommClosedError
 
         for _ in range(CLUSTER_ATTEMPTS):
             try:
-                return self._attempt(graph, keys, n_outputs, bar)
+                return self._attempt(graph, outputs, list(pending), finished)
             except KilledWorker as error:  # a task was unlucky enough to be on several workers as they died
                 killed = error
-            except (OSError, CancelledError) as error:
-                if self.client.status == "running" and type(error).__name__ not in (
-                    "CommClosedError",
-                    "FutureCancelledError",
-                ):
-                    raise
-                raise _cluster_lost(error) from None
+            except Exception as error:
+                if self.client.status != "running" or isinstance(error, CommClosedError | CancelledError):
+                    raise _cluster_lost(error) from None
+                raise
         raise TransientError(f"workers kept dying, most likely for lack of memory: {killed}")
 
-    def _attempt(self, graph: Any, keys: list[Any], n_outputs: int, bar: Any) -> list[Any]:
+    def _attempt(
+        self, graph: Any, outputs: Sequence[Any], watched: list[Any], finished: Callable[[Any], None]
+    ) -> list[Any]:
         from distributed import as_completed
 
-        futures = self.client.get(graph, keys, sync=False)
+        futures = self.client.get(graph, [*outputs, *watched], sync=False)
         try:
-            if bar is not None:
-                bar.reset()
-                for future in as_completed(futures[n_outputs:], loop=self.client.loop):
-                    if future.status != "finished":
-                        future.result()
-                    bar.update()
-            return list(self.client.gather(futures[:n_outputs]))
+            for future in as_completed(futures[len(outputs) :], loop=self.client.loop):
+                if future.status != "finished":
+                    future.result()
+                finished(future.key)
+                future.release()  # or the step would run again when the worker that ran it dies
+            return list(self.client.gather(futures[: len(outputs)]))
         except BaseException:
             if self.client.status == "running":
                 with suppress(OSError, CancelledError):
@@ -154,5 +163,5 @@ def _nothing(result: object) -> None:
     return None
 
 
-def _cluster_lost(error: BaseException) -> TransientError:
-    return TransientError(f"lost the connection to the Dask scheduler, or it cancelled the work: {error}")
+def _cluster_lost(cause: object) -> TransientError:
+    return TransientError(f"lost the connection to the Dask scheduler, or it cancelled the work: {cause}")

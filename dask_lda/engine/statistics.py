@@ -1,6 +1,5 @@
 """Class statistics of any input, in one pass."""
 
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -14,7 +13,7 @@ from dask_lda.core.statistics import ClassStatistics
 from dask_lda.engine.progress import stage
 from dask_lda.engine.reduce import SPAN_BYTES, reduce_plan, reduce_source, within_memory
 from dask_lda.engine.scheduling import Scheduler
-from dask_lda.errors import InputError, TransientError
+from dask_lda.errors import InputError
 from dask_lda.sources.base import Plan, Source, SpanSize
 from dask_lda.sources.opening import LOCATIONS, Request, open_source
 from dask_lda.storage.checkpoints import Checkpoints, LostCheckpointError
@@ -79,6 +78,17 @@ def source_statistics(source: Source, reduction: Summarise, checkpoint: Any = No
     return CheckpointedPass.plan_for(source, reduction, open_folder(checkpoint)).run()
 
 
+def _checkpoint_names(plan: Plan, reduction: Summarise) -> list[str]:
+    identities = plan.identities()
+    if identities is None:
+        raise InputError(
+            "checkpoints need a zarr store or table files that are given by path, URL or zarr array, "
+            "in a store that lists when its objects change."
+        )
+    settings = digest(FORMAT_VERSION, reduction.per_class, reduction.precision, reduction.feature_dim)
+    return [digest(settings, span) for span in identities]
+
+
 @dataclass(frozen=True, repr=False)
 class CheckpointedPass:
     """A pass that reads only the spans with no checkpoint. `identities` names each span's checkpoint."""
@@ -97,16 +107,7 @@ class CheckpointedPass:
         least_bytes = 64 * source.n_features**2 * source.dtype.itemsize
         most_chunks = CHECKPOINT_CHUNKS if least_bytes <= SPAN_BYTES else float("inf")
         plan = source.plan(SpanSize(max(SPAN_BYTES, least_bytes), most_units=most_chunks, most_spans=16384))
-        identities = plan.identities()
-        if identities is None:
-            raise InputError(
-                "checkpoints need a zarr store or Parquet files that are given by path, URL or zarr array, "
-                "in a store that lists when its objects change."
-            )
-        settings = digest(FORMAT_VERSION, reduction.per_class, reduction.precision, reduction.feature_dim)
-        return cls(
-            source, reduction, plan, [digest(settings, span) for span in identities], Checkpoints(folder)
-        )
+        return cls(source, reduction, plan, _checkpoint_names(plan, reduction), Checkpoints(folder))
 
     def done(self) -> list[bool]:
         present = self.checkpoints.present()
@@ -115,18 +116,23 @@ class CheckpointedPass:
     def run(self) -> ClassStatistics:
         local = self.source.is_local or not self.checkpoints.folder.is_shared
         scheduler = within_memory(Scheduler.current(local), self.source, self.plan, self.reduction)
-        for _ in range(len(self.identities) + 1):  # each failure removes a damaged checkpoint
-            with suppress(LostCheckpointError):
-                statistics = self._attempt(scheduler, self.done())
-                self.checkpoints.remove_stale(set(self.identities))
-                return statistics
-        raise TransientError(f"the workers cannot read the checkpoints in {self.checkpoints.folder}.")
+        self.checkpoints.mark()
+        done = self.done()
+        with stage("statistics", (self.source.n_bytes or 0) * done.count(False) // max(1, len(done))):
+            try:
+                statistics = self._reduce(scheduler, done)
+            except LostCheckpointError:  # trust none: each task then looks before it reads
+                done = [False] * len(done)
+                statistics = self._reduce(scheduler, done)
+        # A span that changed while it was read may hold other rows than its name says.
+        now = self.identities if all(done) else _checkpoint_names(self.plan, self.reduction)
+        self.checkpoints.remove_stale({*self.identities} & {*now})
+        return statistics
 
-    def _attempt(self, scheduler: Scheduler, done: list[bool]) -> ClassStatistics:
+    def _reduce(self, scheduler: Scheduler, done: list[bool]) -> ClassStatistics:
         def around(number: int, task: Task) -> GraphNode:
             if done[number]:
                 return Task(None, self.checkpoints.load, self.identities[number])
-            return Task(None, self.checkpoints.save, self.identities[number], task)
+            return Task(None, self.checkpoints.load_or_make, self.identities[number], task.func, *task.args)
 
-        with stage("statistics", (self.source.n_bytes or 0) * done.count(False) // len(done)):
-            return reduce_plan(scheduler, self.plan, self.reduction, "statistics", around)
+        return reduce_plan(scheduler, self.plan, self.reduction, "statistics", around)

@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,15 +10,17 @@ import dask.array as da
 import numpy as np
 from dask.task_spec import Task, TaskRef
 
-from dask_lda.engine.apply import Origin, origin_of, origins_in
+from dask_lda.engine.apply import origin_of, origins_in
 from dask_lda.engine.progress import stage
 from dask_lda.engine.scheduling import Scheduler, fresh_name
 from dask_lda.errors import InputError
 from dask_lda.sources.opened_stores import folders_read_by
 from dask_lda.storage.digest import digest
+from dask_lda.storage.finished_chunks import published_chunks, unfinished_chunks
 from dask_lda.storage.folder import Folder, open_folder
 from dask_lda.storage.manifest import require_apart
 from dask_lda.storage.publishing import Publication, publishing, require_writable
+from dask_lda.storage.regions import Grid, Region
 from dask_lda.storage.variables import ArrayLayout, Variable, default_chunks
 
 
@@ -40,7 +42,8 @@ def to_zarr(
     result : what `transform`, `predict` or `predict_proba` gave, or a list of these for the same rows
     path : a path, URL or zarr store, which must be new, empty, or an earlier output
     overwrite : replace an earlier output, once the new one is whole
-    append : bring an output of the same model and store up to date, computing only what is new
+    append : bring an output of the same model and store up to date, computing only what is new;
+        with `overwrite` as well, any other output is replaced
     reuse : another output, from which the chunks that would come out the same are copied
     storage_options : for fsspec, such as an endpoint or credentials
     """
@@ -53,12 +56,12 @@ def to_zarr(
     if len(models) > 1:
         raise InputError("the results come from different models. Write each to an output of its own.")
     origins = [origin for name in main if (origin := origin_of(variables[name].data))]
-    if append and not all(variables[name].fingerprints for name in main):
+
+    variables, layouts = _lay_out(variables, main)
+    if append and not all(layouts[name].fingerprints or not layouts[name].keys for name in main):
         raise InputError(
             "append needs the unchanged result of a model on a store that is given by path or zarr array."
         )
-
-    variables, layouts = _lay_out(variables, main)
     addresses = sorted({place.address for origin in origins for place in origin.source.folders})
     details = {"model": models.pop(), "input": digest(addresses)}
     previous = None if reuse is None else open_folder(reuse, storage_options)
@@ -67,6 +70,14 @@ def to_zarr(
     mode: dict[str, Any] = {"overwrite": overwrite, "append": append, "reuse": previous}
     with stage("write", n_bytes), publishing(folder, "output", layouts, details, **mode) as publication:
         _write_missing(publication, variables, layouts, Scheduler.current(local))
+
+
+def count_chunks(result: Any, folder: Folder, reuse: Folder | None) -> tuple[int, int]:
+    """How many chunks a result has, and how many of them `to_zarr` would find finished."""
+    variables, (name,) = gather_variables([result])
+    layout = _lay_out(variables, [name])[1][name]
+    reused = set() if reuse is None else published_chunks(layout, reuse / name)
+    return len(layout.keys), len(reused | unfinished_chunks(layout, folder, name))
 
 
 def input_folders(results: Sequence[Any]) -> list[Folder]:
@@ -102,7 +113,6 @@ def gather_variables(results: Sequence[Any]) -> tuple[dict[str, Variable], list[
         for name in names:
             if name in main or (name in variables):
                 raise InputError(f"two of the results are called {name!r}.")
-            found[name] = _with_fingerprints(found[name])
         variables |= found
         main += names
     return variables, main
@@ -128,20 +138,21 @@ def _describe(values: Any) -> tuple[dict[str, Variable], list[str]]:
     return found, [meaning.name]
 
 
-def _with_fingerprints(variable: Variable) -> Variable:
-    origin: Origin | None = origin_of(variable.data)
-    if (
-        origin is None
-        or not _is_regular(variable.data.chunks)
-        or (identities := origin.plan.identities()) is None
-    ):
-        return variable
-    common = digest(origin.model, origin.meaning.name, variable.data.dtype.str, variable.data.chunksize)
-    return replace(variable, fingerprints=[digest(common, identity) for identity in identities])
+def _fingerprinter(result: Any, span_sizes: Any, chunks: tuple[int, ...]) -> Callable[[Region], str] | None:
+    """A chunk's values follow from the model, its place, and the stored objects under it."""
+    origin = origin_of(result)
+    if origin is None or (identities := origin.plan.identities()) is None:
+        return None
+    spans = Grid.of_chunks(span_sizes)
+    identity = dict(zip(spans, identities, strict=True))
+    common = digest(origin.model, origin.meaning.name, result.dtype.str, chunks)
+    return lambda region: digest(
+        common, _edges(region), [(identity[index], _edges(spans[index])) for index in spans.touching(region)]
+    )
 
 
-def _is_regular(chunks: Sequence[Sequence[float]]) -> bool:
-    return all(set(sizes[:-1]) <= {sizes[0]} and 0 < sizes[-1] <= sizes[0] for sizes in chunks)
+def _edges(region: Region) -> list[tuple[int, int]]:
+    return [(side.start, side.stop) for side in region]
 
 
 def _sized(data: Any) -> Any:
@@ -152,6 +163,7 @@ def _lay_out(
     variables: Mapping[str, Variable], main: Sequence[str]
 ) -> tuple[dict[str, Variable], dict[str, ArrayLayout]]:
     """Give every array regular chunks, and let coordinates share those of the first result."""
+    results = {name: variables[name].data for name in main}
     variables = {name: replace(variable, data=_sized(variable.data)) for name, variable in variables.items()}
     sizes: dict[str, int] = {}
     for name, variable in variables.items():
@@ -185,10 +197,12 @@ def _lay_out(
             chunks = tuple(
                 shared_chunks.get(dim, size) for dim, size in zip(variable.dims, chunks, strict=True)
             )
-        data = variable.data
+        data, fingerprint = variable.data, None
+        if name in main and isinstance(data, da.Array):
+            fingerprint = _fingerprinter(results[name], data.chunks, chunks)
         data = data.rechunk(chunks) if isinstance(data, da.Array) and data.size else data
         laid_out[name] = replace(variable, data=data, attrs=attrs)
-        layouts[name] = ArrayLayout(laid_out[name], chunks)
+        layouts[name] = ArrayLayout(laid_out[name], chunks, fingerprint)
     return laid_out, layouts
 
 
@@ -210,4 +224,4 @@ def _write_missing(
             for key in keys:
                 write(key, data[(*layout.grid[layout.keys[key]], ...)])
     if layer:
-        scheduler.run(layer, list(layer), dependencies, list(layer), "writing")
+        scheduler.run(layer, (), dependencies, list(layer), "writing")

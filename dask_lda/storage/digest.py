@@ -15,6 +15,8 @@ def plain(value: Any) -> Any:
 def _to_json(value: Any) -> Any:
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind not in "mM":
         return value.tolist()
+    if isinstance(value, np.ndarray) and value.ndim:
+        return list(value)  # the text of a long array leaves out its middle
     return str(value)
 
 

@@ -6,7 +6,7 @@ import socket
 import threading
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -23,11 +23,18 @@ LEASE_SECONDS = 10.0
 
 
 @contextmanager
-def hold_lock(folder: Folder, output: Folder) -> Iterator[None]:
-    """Hold a lock that is kept in `folder`, or raise at once if a live writer of `output` has it."""
+def hold_lock(folder: Folder, output: Folder) -> Iterator[Callable[[], None]]:
+    """Hold a lock that is kept in `folder`, or raise if a live writer of `output` has it.
+
+    It gives a function that raises if the lock has been lost since, as a lease is when its holder stalls.
+    """
     busy = OutputConflictError(f"another process is writing {output}. Wait for it, or write elsewhere.")
-    with _file_lock(folder, busy) if isinstance(folder, LocalFolder) else _lease(folder, busy):
-        yield
+    if isinstance(folder, LocalFolder):
+        with _file_lock(folder, busy):
+            yield lambda: None
+    else:
+        with Lease(folder, busy) as lease:
+            yield lease.require_held
 
 
 @contextmanager
@@ -54,45 +61,66 @@ def _file_lock(folder: LocalFolder, busy: Exception) -> Iterator[None]:
             path.parent.rmdir()
 
 
-@contextmanager
-def _lease(folder: Folder, busy: Exception) -> Iterator[None]:
-    """Object stores have no locks, so the holder keeps rewriting an object, and a rival watches it."""
+class Lease:
+    """Object stores have no locks, so the holder keeps rewriting an object, and a rival watches it.
 
-    def holder() -> Any:
-        data = folder.get(LOCK)
+    No clocks are compared, so those of different machines need not agree.
+    """
+
+    def __init__(self, folder: Folder, busy: Exception) -> None:
+        self._folder, self._busy = folder, busy
+        self._me = {"token": uuid.uuid4().hex, "host": _process_space(), "pid": os.getpid()}
+        self._done = threading.Event()
+        self._heart = threading.Thread(target=self._keep_alive, daemon=True)
+
+    def __enter__(self) -> "Lease":
+        self._outwait(self._holder())
+        self._renew()
+        self.require_held()
+        self._heart.start()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._done.set()
+        self._heart.join()
+        with suppress(DaskLDAError):
+            self.require_held()
+            self._folder.delete(LOCK)
+
+    def require_held(self) -> None:
+        holder = self._holder()
+        if holder is None or holder["token"] != self._me["token"]:
+            raise self._busy
+
+    def _holder(self) -> Any:
+        data = self._folder.get(LOCK)
         return None if data is None else json.loads(bytes(data))
 
-    def renew() -> None:
-        folder.put(LOCK, json.dumps({**me, "beat": uuid.uuid4().hex}).encode())
-
-    def is_mine() -> bool:
-        return bool((holder() or me)["token"] == me["token"])
-
-    def keep_alive() -> None:
-        while not done.wait(HEARTBEAT_SECONDS):
-            with suppress(DaskLDAError):  # the writes themselves report a store that stays away
-                if is_mine():
-                    renew()
-
-    me = {"token": uuid.uuid4().hex, "host": socket.gethostname(), "pid": os.getpid()}
-    seen = holder()
-    if seen is not None and (seen["host"] != me["host"] or psutil.pid_exists(seen["pid"])):
+    def _outwait(self, seen: Any) -> None:
+        """Return once the holder has gone or proved dead. Raise at its first sign of life."""
+        if seen is None or (seen["host"] == self._me["host"] and not psutil.pid_exists(seen["pid"])):
+            return
         deadline = time.monotonic() + LEASE_SECONDS
-        while time.monotonic() < deadline and (now := holder()) is not None:
+        while (now := self._holder()) is not None:
             if now != seen:
-                raise busy
+                raise self._busy
+            if time.monotonic() > deadline:
+                return
             time.sleep(HEARTBEAT_SECONDS / 4)
-    renew()
-    if not is_mine():
-        raise busy
-    done = threading.Event()
-    heart = threading.Thread(target=keep_alive, daemon=True)
-    heart.start()
+
+    def _renew(self, guard: Callable[[], None] = lambda: None) -> None:
+        self._folder.put(LOCK, json.dumps({**self._me, "beat": uuid.uuid4().hex}).encode(), guard=guard)
+
+    def _keep_alive(self) -> None:
+        while not self._done.wait(HEARTBEAT_SECONDS):
+            with suppress(DaskLDAError):  # the writes themselves report a store that stays away
+                self._renew(guard=self.require_held)
+
+
+def _process_space() -> str:
+    """Where a process id has its meaning. Containers may share a host name, but not their processes."""
     try:
-        yield
-    finally:
-        done.set()
-        heart.join()
-        with suppress(DaskLDAError):
-            if is_mine():
-                folder.delete(LOCK)
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        return f"{socket.gethostname()} {boot} {os.readlink('/proc/self/ns/pid')}"
+    except OSError:
+        return socket.gethostname()

@@ -21,6 +21,21 @@ def read_json(folder: Folder, key: str) -> Any:
         raise DamagedStoreError(f"{folder}/{key} is damaged: {error}") from None
 
 
+def read_note(folder: Folder, key: str) -> Any:
+    """JSON that only saves work, so that a damaged copy is as good as none."""
+    try:
+        return read_json(folder, key)
+    except DamagedStoreError:
+        return None
+
+
+def unseen_by_worker(what: object) -> InputError:
+    return InputError(
+        f"a worker cannot see {what}. Was it deleted? If not, put it on a file system "
+        "that all workers share, or in object storage."
+    )
+
+
 def put_json(folder: Folder, key: str, value: Any) -> None:
     folder.put(key, json.dumps(value).encode())
 

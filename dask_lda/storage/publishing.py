@@ -1,14 +1,16 @@
 """Publish a zarr group whole or not at all: a claim first, then the chunks, and the metadata last."""
 
+import functools
+import json
 import os
 import uuid
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 from dask_lda.errors import DaskLDAError, InputError, OutputConflictError, TransientError
-from dask_lda.storage.chunks import ChunkCodec, without_checksum
+from dask_lda.storage.claims import CLAIM, TOKEN, ChunkWriter, require_claim
+from dask_lda.storage.finished_chunks import FINGERPRINTS, STAGED, is_sound, matching, published_chunks
 from dask_lda.storage.folder import Folder, LocalFolder
 from dask_lda.storage.lock import LOCK, hold_lock
 from dask_lda.storage.manifest import (
@@ -20,38 +22,7 @@ from dask_lda.storage.manifest import (
     require_ours,
     root_metadata,
 )
-from dask_lda.storage.variables import ArrayLayout, storable
-
-CLAIM = "claim.json"
-TOKEN = "writer"
-FINGERPRINTS = "fingerprints.json"
-
-
-@dataclass(frozen=True, repr=False)
-class ChunkWriter:
-    """Writes whole chunks of one array, from any worker."""
-
-    output: Folder
-    array: Folder
-    codec: ChunkCodec
-    token: str
-
-    def __call__(self, key: str, values: Any) -> None:
-        pieces = self.codec.encode(storable(values, self.codec))
-        require_claim(self.output, self.token)
-        self.array.put(key, *pieces)
-
-
-def require_claim(output: Folder, token: str) -> None:
-    """Stop a writer that was taken for dead, and a worker that sees another file system."""
-    holder = output.get(f"{WORK}/{TOKEN}")
-    if holder is None:
-        raise InputError(
-            f"a worker cannot see the output {output}. Was it deleted? If not, write to a file system "
-            "that all workers share, or to object storage."
-        )
-    if bytes(holder) != token.encode():
-        raise OutputConflictError(f"another process has taken over the writing of {output}.")
+from dask_lda.storage.variables import ArrayLayout
 
 
 def require_writable(folder: Folder, kind: str, replace: bool) -> dict[str, Any] | None:
@@ -91,14 +62,16 @@ def publishing(
     try:
         with hold_lock(folder / WORK, folder):
             old = require_writable(folder, kind, overwrite or append)
-            publication = Publication(folder, kind, arrays, details, old, append)
+            publication = Publication(folder, kind, arrays, details, old)
+            if append and old is not None:
+                with suppress(OutputConflictError) if overwrite else nullcontext():
+                    publication.plan_append(old)
             try:
                 publication.claim(folder if append and old else reuse)
                 yield publication
                 publication.require_complete()
             except BaseException as error:
-                resumable = any(array.fingerprints for array in arrays.values())
-                if isinstance(error, InputError) or not (resumable or isinstance(error, OutputConflictError)):
+                if isinstance(error, InputError) or not publication.is_resumable:
                     with suppress(DaskLDAError):
                         publication.abandon()
                 raise
@@ -117,22 +90,21 @@ class Publication:
         arrays: Mapping[str, ArrayLayout],
         details: Mapping[str, Any],
         old: dict[str, Any] | None,
-        append: bool,
     ) -> None:
         self._folder, self._kind, self._arrays, self._details = folder, kind, arrays, details
         self._work, self._token = folder / WORK, uuid.uuid4().hex
         self._earlier = read_json(self._work, CLAIM) or {"arrays": [], "fingerprints": {}}
         self._old_names = {*self._earlier["arrays"], *(old["arrays"] if old else ())}
         self._staged = old is not None or bool(self._earlier.get("staged"))
-        self._target = self._work / "staged" if self._staged else folder
+        self._target = self._work / STAGED if self._staged else folder
         self._extends = False
         # The chunks of each array that stay where they are, and those that are still to be written.
         self._kept: dict[str, set[str]] = {name: set() for name in arrays}
         self.missing: dict[str, list[str]] = {}
-        if append and old is not None:
-            self._plan_append(old)
+        self.is_resumable = any(array.fingerprints for array in arrays.values())
 
-    def _plan_append(self, old: dict[str, Any]) -> None:
+    def plan_append(self, old: dict[str, Any]) -> None:
+        """Extend the output in place if its whole chunks all stand; else it is replaced."""
         for what in ("model", "input"):
             if old.get(what) != self._details.get(what):
                 raise OutputConflictError(
@@ -150,9 +122,7 @@ class Publication:
                 )
             if before["shape"][1:] != after["shape"][1:] or {**before, "shape": 0} != {**after, "shape": 0}:
                 return
-            kept[name] = set(
-                _matching(array, read_json(self._folder / name, FINGERPRINTS), self._folder / name)
-            )
+            kept[name] = published_chunks(array, self._folder / name)
             whole_chunks = before["shape"][0] // array.codec.shape[0] if array.fingerprints else 0
             if any(
                 key not in kept[name]
@@ -169,45 +139,40 @@ class Publication:
         adopted = {}
         for name, array in self._arrays.items():
             earlier = self._earlier["fingerprints"].get(name) if same_place else None
-            adopted[name] = {
-                key for key in _matching(array, earlier, self._target / name) if self._is_sound(name, key)
-            }
+            target = self._target / name
+            adopted[name] = {key for key in matching(array, earlier, target) if is_sound(target, key)}
+        names = sorted({*self._old_names, *self._arrays})
         if self._earlier["arrays"]:
-            for name in {*self._old_names, *self._arrays}:
+            for name in names:
                 _delete_except(self._target / name, adopted.get(name, set()))
         fingerprints = {name: array.fingerprints for name, array in self._arrays.items()}
-        names = sorted({*self._old_names, *self._arrays})
-        put_json(self._work, CLAIM, {"arrays": names, "staged": self._staged, "fingerprints": fingerprints})
+        claim = json.dumps({"arrays": names, "staged": self._staged, "fingerprints": fingerprints})
+        (self._work.put_durably if self.is_resumable else self._work.put)(CLAIM, claim.encode())
 
         for name, array in self._arrays.items():
             done = adopted[name] | self._kept[name]
             if reuse is not None and array.fingerprints:
-                for key in set(_matching(array, read_json(reuse / name, FINGERPRINTS), reuse / name)) - done:
-                    (reuse / name).copy(key, self._target / name)
-                    done.add(key)
+                source = reuse / name
+                same = [key for key in published_chunks(array, source) - done if is_sound(source, key)]
+                _copy(same, source, self._target / name)
+                done.update(same)
             self.missing[name] = [key for key in array.keys if key not in done]
-
-    def _is_sound(self, name: str, key: str) -> bool:
-        """A power cut can leave a local file that has its name but not its bytes."""
-        if self._target.is_remote:
-            return True
-        try:
-            return bool(without_checksum(self._target.get(f"{name}/{key}")).size)
-        except ValueError:
-            return False
 
     def writer(self, name: str) -> ChunkWriter:
         return ChunkWriter(self._folder, self._target / name, self._arrays[name].codec, self._token)
 
     def require_complete(self) -> None:
         for name, array in self._arrays.items():
-            stored = (self._target / name).listing()
+            target = self._target / name
+            stored = target.listing()
             if lost := [key for key in array.keys if key not in stored and key not in self._kept[name]]:
-                raise TransientError(f"chunk {self._target}/{name}/{lost[0]} was written but is not there.")
-        require_claim(self._folder, self._token)
+                raise TransientError(f"chunk {target}/{lost[0]} was written but is not there.")
+            require_claim(self._folder, self._token)
+            target.for_each(target.delete, stored.keys() - array.keys)  # what dying workers left
 
     def commit(self) -> None:
         folder = self._folder
+        require_claim(folder, self._token)
         if self._staged and not self._extends:
             folder.delete(ROOT)
             for name in self._old_names:
@@ -216,14 +181,13 @@ class Publication:
                 (folder / name).remove()
         for name, array in self._arrays.items():
             if self._staged:
-                source, target = self._target / name, folder / name
-                for key in array.keys.keys() - self._kept[name]:
-                    source.copy(key, target)
+                _copy(array.keys.keys() - self._kept[name], self._target / name, folder / name)
             if array.fingerprints:
                 put_json(folder / name, FINGERPRINTS, array.fingerprints)
         metadata = {name: array.metadata for name, array in self._arrays.items()}
         for name in metadata:
             put_json(folder / name, ROOT, metadata[name])
+        require_claim(folder, self._token)  # moving a large output takes long enough to lose it
         put_json(folder, ROOT, root_metadata(self._kind, self._details, metadata))
         self._clear_work()
 
@@ -237,22 +201,20 @@ class Publication:
             self._clear_work()
 
     def _clear_work(self) -> None:
-        (self._work / "staged").remove()
+        if self._earlier["arrays"]:  # a killed writer may have been halfway through the root's metadata
+            for name in self._folder.names():
+                if name.startswith(f"{ROOT}.") and name.endswith(".partial"):
+                    self._folder.delete(name)
+        (self._work / STAGED).remove()
         _delete_except(self._work, {LOCK})
 
 
-def _matching(array: ArrayLayout, fingerprints: Mapping[str, str] | None, folder: Folder) -> list[str]:
-    """The chunks in a folder that are there, and are what this array would write."""
-    same = [
-        key for key, fingerprint in array.fingerprints.items() if (fingerprints or {}).get(key) == fingerprint
-    ]
-    stored = folder.listing() if same else {}
-    return [key for key in same if key in stored]
+def _copy(keys: Iterable[str], source: Folder, target: Folder) -> None:
+    target.for_each(functools.partial(source.copy, target=target), keys)
 
 
 def _delete_except(folder: Folder, keep: set[str]) -> None:
-    if not keep:
-        return folder.remove()
-    for key in folder.listing().keys() - keep:
-        folder.delete(key)
-    return None
+    if keep:
+        folder.for_each(folder.delete, folder.listing().keys() - keep)
+    else:
+        folder.remove()

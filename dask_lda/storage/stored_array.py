@@ -11,6 +11,7 @@ from dask_lda.core.arrays import Array
 from dask_lda.errors import DamagedStoreError, InputError
 from dask_lda.storage.chunks import ChunkCodec, without_checksum
 from dask_lda.storage.folder import Bytes, Folder, LocalFolder, Request, with_retries
+from dask_lda.storage.manifest import unseen_by_worker
 from dask_lda.storage.regions import Index, Region, cut, shape_of, whole, within
 
 NODE_FILES = ("zarr.json", ".zarray", ".zgroup")
@@ -79,10 +80,7 @@ class StoredArray:
     def require_visible(self) -> None:
         """Tell a store that this process cannot see from one that lacks chunks."""
         if self.folder.get("zarr.json" if self.metadata["zarr_format"] == 3 else ".zarray") is None:
-            raise InputError(
-                f"a worker cannot see {self.folder}. Was it deleted? If not, put it on a file system "
-                "that all workers share, or in object storage."
-            )
+            raise unseen_by_worker(self.folder)
 
     def fetch(self, indices: Sequence[Index]) -> Iterable[Bytes | None]:
         """The encoded chunks, None for an absent one. A remote store is read now, a local one as needed."""

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,22 +15,18 @@ from dask_lda.core.arrays import Array
 from dask_lda.core.labels import as_text
 from dask_lda.storage.chunks import ChunkCodec
 from dask_lda.storage.digest import plain
-from dask_lda.storage.regions import Grid, Index, steps_for
+from dask_lda.storage.regions import Grid, Index, Region, steps_for
 
 CHUNK_BYTES = 2**25
 
 
 @dataclass(frozen=True, repr=False)
 class Variable:
-    """A NumPy or Dask array with named dimensions.
-
-    `fingerprints` has one text for each chunk, in C order, that changes whenever the chunk's values would.
-    """
+    """A NumPy or Dask array with named dimensions."""
 
     dims: tuple[str, ...]
     data: Any
     attrs: Mapping[str, Any] = field(default_factory=dict)
-    fingerprints: Sequence[str] | None = None
 
 
 def default_chunks(shape: tuple[int, ...], dtype: np.dtype[Any]) -> tuple[int, ...]:
@@ -39,9 +35,14 @@ def default_chunks(shape: tuple[int, ...], dtype: np.dtype[Any]) -> tuple[int, .
 
 
 class ArrayLayout:
-    """A zarr array that is about to be written: checksummed, and compressed unless it holds floats."""
+    """A zarr array that is about to be written: checksummed, and compressed unless it holds floats.
 
-    def __init__(self, variable: Variable, chunks: tuple[int, ...]) -> None:
+    `fingerprint` gives for the region of a chunk a text that changes whenever its values would.
+    """
+
+    def __init__(
+        self, variable: Variable, chunks: tuple[int, ...], fingerprint: Callable[[Region], str] | None = None
+    ) -> None:
         dtype = variable.data.dtype
         self.is_text = dtype.kind in "OUST"
         array = zarr.create_array(
@@ -61,7 +62,9 @@ class ArrayLayout:
         self.codec = ChunkCodec(self.metadata, chunks, array.dtype)
         self.grid = Grid.regular(variable.data.shape, chunks)
         self.keys = {chunk_key(index): index for index in self.grid} if math.prod(variable.data.shape) else {}
-        self.fingerprints = dict(zip(self.keys, variable.fingerprints or (), strict=False))
+        self.fingerprints = (
+            {key: fingerprint(self.grid[index]) for key, index in self.keys.items()} if fingerprint else {}
+        )
 
 
 def chunk_key(index: Index) -> str:
