@@ -18,16 +18,24 @@ if TYPE_CHECKING:
     from dask_lda.engine.progress import progress
     from dask_lda.engine.statistics import class_statistics
     from dask_lda.engine.write import to_zarr
+    from dask_lda.estimators.comparison import compare_with_pca
+    from dask_lda.estimators.cross_validated import LinearDiscriminantAnalysisCV
+    from dask_lda.estimators.kernel import KernelDiscriminantAnalysis
     from dask_lda.estimators.linear import LinearDiscriminantAnalysis
     from dask_lda.estimators.loading import load
+    from dask_lda.estimators.quadratic import QuadraticDiscriminantAnalysis
     from dask_lda.sources.location import Input
 
 # Imported on first use, so that workers and `dask-lda --help` load only what they need.
 _HOMES = {
     "ClassStatistics": "core.statistics",
     "Input": "sources.location",
+    "KernelDiscriminantAnalysis": "estimators.kernel",
     "LinearDiscriminantAnalysis": "estimators.linear",
+    "LinearDiscriminantAnalysisCV": "estimators.cross_validated",
+    "QuadraticDiscriminantAnalysis": "estimators.quadratic",
     "class_statistics": "engine.statistics",
+    "compare_with_pca": "estimators.comparison",
     "load": "estimators.loading",
     "progress": "engine.progress",
     "to_zarr": "engine.write",
@@ -39,12 +47,16 @@ __all__ = [
     "DaskLDAError",
     "Input",
     "InputError",
+    "KernelDiscriminantAnalysis",
     "LinearDiscriminantAnalysis",
+    "LinearDiscriminantAnalysisCV",
     "OutputConflictError",
+    "QuadraticDiscriminantAnalysis",
     "TooFewClassesError",
     "TooLargeError",
     "TransientError",
     "class_statistics",
+    "compare_with_pca",
     "load",
     "progress",
     "to_zarr",
@@ -54,6 +66,8 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name == "__version__":
         return import_module("importlib.metadata").version("dask-lda")
+    if name == "plot":
+        return import_module("dask_lda.plot")
     if name not in _HOMES:
         raise AttributeError(f"module 'dask_lda' has no attribute {name!r}")
     return getattr(import_module(f"dask_lda.{_HOMES[name]}"), name)

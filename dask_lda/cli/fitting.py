@@ -6,7 +6,13 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import dask_lda
-from dask_lda.cli.model_options import ModelOptions, model_options, precision_option
+from dask_lda.cli.model_options import (
+    ModelOptions,
+    groups_option,
+    method_option,
+    model_options,
+    statistics_options,
+)
 from dask_lda.cli.options import (
     Labelling,
     Reading,
@@ -39,11 +45,15 @@ checkpoint_option = click.option(
 @checkpoint_option
 @labelling_options
 @reading_options
+@method_option
 @model_options
+@groups_option
 @runtime_options
 def fit(
     source: str | None,
     path: str,
+    method: str,
+    groups: str | None,
     statistics: tuple[str, ...],
     overwrite: bool,
     checkpoint: str | None,
@@ -57,13 +67,20 @@ def fit(
 
     if bool(source) == bool(statistics):
         raise click.UsageError("Give either SOURCE or --statistics.")
+    if (statistics or checkpoint) and method not in ("lda", "qda"):
+        raise click.UsageError(
+            f"--method {method} reads the rows twice, so it takes no --statistics or --checkpoint."
+        )
+    if groups and method != "cv":
+        raise click.UsageError("--groups needs --method cv.")
     storage = reading.storage_options
     folder = _reserve(path, "model", overwrite, [source] if source else statistics, storage)
-    model = options.estimator(ignore_label=labelling.ignore_label, **reading.options())
+    model = options.estimator(method, ignore_label=labelling.ignore_label, **reading.options())
     with runtime.running() as facts:
         if source:
-            kept = _checkpoint_folder(checkpoint, folder, storage)
-            model.fit(reading.input(source), labelling.labels, labelling.weights, checkpoint=kept)
+            extras = {"checkpoint": _checkpoint_folder(checkpoint, folder, storage), "groups": groups}
+            given = {name: value for name, value in extras.items() if value is not None}
+            model.fit(reading.input(source), labelling.labels, labelling.weights, **given)
         else:
             model.fit_statistics(_merged(statistics, storage))
         model.save(folder, overwrite=overwrite)
@@ -74,7 +91,7 @@ def fit(
 @click.argument("source")
 @click.option("--output", required=True, help="Where to save the statistics.")
 @click.option("--per-class", is_flag=True, help="Keep each class's scatter, as quadratic analysis needs.")
-@precision_option
+@statistics_options
 @overwrite_option
 @checkpoint_option
 @labelling_options
@@ -84,7 +101,7 @@ def stats(
     source: str,
     output: str,
     per_class: bool,
-    precision: Any,
+    options: ModelOptions,
     overwrite: bool,
     checkpoint: str | None,
     labelling: Labelling,
@@ -101,9 +118,9 @@ def stats(
             labelling.labels,
             labelling.weights,
             per_class=per_class,
-            precision=precision or "auto",
             checkpoint=_checkpoint_folder(checkpoint, folder, reading.storage_options),
             ignore_label=labelling.ignore_label,
+            **options.given,
             **reading.options(),
         )
         statistics.save(folder, overwrite=overwrite)

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from dask_lda.core import precision
-from dask_lda.core.arrays import Array, dense, means_by_class
+from dask_lda.core.arrays import Array, dense, means_by_class, tiles
 from dask_lda.core.labels import factorize, require_discrete
 from dask_lda.core.limits import require_memory, require_room_for_classes
 from dask_lda.core.moments import Moments
@@ -96,11 +96,10 @@ class Accumulator:
 
     def result(self) -> ClassStatistics:
         if self._short_blocks:
-            block = self._take_short_blocks()
             if self._moments is not None or self._settings.per_class:
-                self._reduce(block)
+                self._reduce(self._take_short_blocks())
             else:
-                self._finished.append(self._two_pass(block))
+                self._finished = [merge([*self._finished, self._two_pass(self._take_short_blocks(float))])]
         self._finish_moments()
         statistics = self._finished[0] if self._finished else self._empty()
         if self._probe is not None:
@@ -111,8 +110,8 @@ class Accumulator:
                 raise precision.UnsafeProductsError
         return replace(statistics, left_out=dict(self._left_out))
 
-    def _take_short_blocks(self) -> RowBlock:
-        block = concatenate(self._short_blocks)
+    def _take_short_blocks(self, dtype: type | None = None) -> RowBlock:
+        block = concatenate(self._short_blocks, dtype)
         self._short_blocks, self._short_rows = [], 0
         return block
 
@@ -174,12 +173,15 @@ class Accumulator:
 
     @np.errstate(all="ignore")
     def _two_pass(self, block: RowBlock) -> ClassStatistics:
-        """The statistics of a few rows, which are all at hand."""
+        """The statistics of a few float64 rows, which are centred in place to become the factor."""
         classes, codes = factorize(block.labels)
         require_discrete(classes)
         require_room_for_classes(len(classes), self._n_features, per_class=False)
-        means = means_by_class(block.features.astype(float, copy=False), codes, len(classes), block.weights)
-        residuals = CentredRows(block.features, codes, block.weights, means).all_residuals(np.float64)
+        residuals, means = block.features, np.empty((len(classes), self._n_features))
+        for columns in tiles(self._n_features, max(64, 2**18 // len(block))):
+            means[:, columns] = means_by_class(residuals[:, columns], codes, len(classes), block.weights)
+            rows = CentredRows(residuals[:, columns], codes, block.weights, means[:, columns])
+            residuals[:, columns] = rows.all_residuals(np.float64)
         scatter = Scatter(residuals, is_factor=True)
         if not np.isfinite(scatter.diagonal()).all():
             raise _overflow()

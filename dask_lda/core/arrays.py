@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 Array: TypeAlias = NDArray[Any]
 
 EPSILON = float(np.finfo(np.float64).eps)
+SIGN_TIE = 1e-4
 
 
 def tiles(n_rows: int, tile_rows: int) -> Iterator[slice]:
@@ -55,3 +56,12 @@ def is_narrow_float(dtype: np.dtype[Any]) -> bool:
 def rounding_of(dtype: np.dtype[Any]) -> float:
     """The relative spacing of values of this type, once they are in float64."""
     return float(np.finfo(dtype).eps) if is_narrow_float(dtype) else EPSILON
+
+
+def stable_signs(directions: Array, total: Array) -> Array:
+    """The sign that makes each column's largest coefficient positive, in units of the scatter `total`."""
+    if not directions.size:
+        return np.ones(directions.shape[1])
+    sizes = np.abs(directions) * np.sqrt(total)[:, None]
+    first_largest = (sizes >= (1 - SIGN_TIE) * sizes.max(axis=0)).argmax(axis=0)
+    return np.where(directions[first_largest, np.arange(directions.shape[1])] < 0, -1.0, 1.0)

@@ -43,7 +43,7 @@ class RowBlock:
     positions: range | Array
     labels: Any = None
     weights: Array | None = None
-    groups: Array | None = None
+    groups: Any = None
     naming: Naming = Naming()
     left_out: Counter[str] = field(default_factory=Counter)
 
@@ -102,13 +102,11 @@ class RowBlock:
         return InputError(f"{place} is infinite ({value}). Features must be finite.")
 
 
-def concatenate(blocks: Sequence[RowBlock]) -> RowBlock:
-    """Join dense, labelled blocks."""
-    if len(blocks) == 1:
-        return blocks[0]
+def concatenate(blocks: Sequence[RowBlock], dtype: type | None = None) -> RowBlock:
+    """Join dense, labelled blocks, with the features in a new array."""
     weights = [block.weights for block in blocks if block.weights is not None]
     return RowBlock(
-        np.concatenate([block.features for block in blocks]),
+        np.concatenate([block.features for block in blocks], dtype=dtype),
         np.concatenate([block.row_numbers for block in blocks]),
         np.concatenate([block.labels for block in blocks]),
         np.concatenate(weights) if weights else None,

@@ -1,15 +1,12 @@
 """What a fitted model does to rows, and the one loop that does it to a block."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from dask_lda.core.arrays import Array, dense, tiles
-from dask_lda.core.labels import positions_in, with_missing_label
+from dask_lda.core.labels import with_missing_label
 from dask_lda.core.rows import RowBlock
 
 TILE_VALUES = 2**18
@@ -50,21 +47,36 @@ class Rule(ABC):
 class Affine(Rule):
     """(x − centre) @ matrix + offsets. Centring comes first, or a large mean would swallow the digits."""
 
-    def __init__(self, centre: Array, matrix: Array, offsets: Any = 0.0, dtype: Any = np.float64) -> None:
+    def __init__(
+        self, centre: Array | None, matrix: Array, offsets: Any = 0.0, dtype: Any = np.float64
+    ) -> None:
         self.dtype = np.dtype(dtype)
         self.shape = matrix.shape[1:]
         self.working_width = max(1, *matrix.shape)
-        self.centre = centre.astype(dtype, copy=False)
+        self.centre = None if centre is None else centre.astype(dtype, copy=False)
         self.matrix = matrix.astype(dtype, copy=False)
-        if self.dtype != centre.dtype:
+        if centre is not None and self.dtype != centre.dtype:
             offsets = offsets + (self.centre - centre) @ matrix
         self.offsets = np.asarray(offsets, dtype)
         self.shows_bad_features = 4 * matrix.shape[1] <= len(matrix) and bool(self.matrix.any(axis=1).all())
 
     def __call__(self, features: Array) -> Array:
-        results: Array = np.subtract(features, self.centre, dtype=self.dtype) @ self.matrix
+        centred = features if self.centre is None else np.subtract(features, self.centre, dtype=self.dtype)
+        results: Array = centred @ self.matrix
         results += self.offsets
         return results
+
+
+class Chain(Rule):
+    """One rule, and then another on its results."""
+
+    def __init__(self, first: Rule, second: Rule, dtype: Any = np.float64) -> None:
+        self.first, self.second = first, second
+        self.shape, self.dtype = second.shape, np.dtype(dtype)
+        self.working_width = max(first.working_width, second.working_width)
+
+    def __call__(self, features: Array) -> Array:
+        return self.second(self.first(features))
 
 
 class Prediction(Rule):
@@ -110,30 +122,3 @@ class Decision(Rule):
     def __call__(self, features: Array) -> Array:
         scores = self.scores(features)
         return scores if self.shape else scores[:, 1] - scores[:, 0]
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class CountCorrect:
-    """The reduction from labelled blocks to the weight predicted rightly, and the total weight."""
-
-    scores: Rule
-    classes: Array
-
-    @cached_property
-    def _best_class(self) -> Prediction:
-        return Prediction(self.scores, np.arange(len(self.classes)), allow_missing=False)
-
-    def reduce(self, blocks: Iterable[RowBlock]) -> Array:
-        totals = np.zeros(2)
-        for block in filter(len, blocks):
-            right = self._best_class.apply(block) == positions_in(self.classes, block.labels)
-            weights = np.ones(len(block)) if block.weights is None else block.weights
-            totals += weights @ right, weights.sum()
-        return totals
-
-    def merge(self, parts: Sequence[Array]) -> Array:
-        totals: Array = np.sum(parts, axis=0)
-        return totals
-
-    def memory(self, n_rows: float) -> float:
-        return 0

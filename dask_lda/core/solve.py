@@ -2,18 +2,17 @@
 
 from dataclasses import dataclass
 from numbers import Integral
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
-from dask_lda.core.arrays import EPSILON, Array
+from dask_lda.core.arrays import EPSILON, Array, stable_signs
 from dask_lda.core.limits import require_memory
 from dask_lda.core.regularise import Regularisation, VaryingFeatures, regularise, require_number
-from dask_lda.core.selection import describe_left_out
+from dask_lda.core.selection import describe_left_out, require_choice
 from dask_lda.core.statistics import ClassStatistics
+from dask_lda.core.total import trace_ratio_directions
 from dask_lda.errors import InputError, TooFewClassesError
-
-SIGN_TIE = 1e-4
 
 
 @dataclass(frozen=True)
@@ -23,14 +22,16 @@ class SolveOptions:
     regularisation: Regularisation = Regularisation()
     unbiased: bool = False
     min_eigenvalue: float | None = None
+    criterion: Literal["ratio_trace", "trace_ratio"] = "ratio_trace"
 
     def __post_init__(self) -> None:
+        require_choice("criterion", self.criterion, "ratio_trace", "trace_ratio")
         if self.n_components is not None:
             require_count("n_components", self.n_components)
         if self.min_eigenvalue is not None:
             require_number("min_eigenvalue", self.min_eigenvalue)
         if self.priors is not None:
-            _checked_priors(self.priors)
+            checked_priors(self.priors)
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,11 +76,21 @@ def require_classes(statistics: ClassStatistics) -> int:
     return len(seen)
 
 
+def covariance_divisor(statistics: ClassStatistics, unbiased: bool) -> float:
+    n_classes, weight = require_classes(statistics), statistics.total_weight
+    if unbiased and weight <= n_classes:
+        raise TooFewClassesError(
+            f"unbiased=True divides by the total weight less the classes, here {weight:g} − {n_classes}. "
+            "Weights are frequencies: scale them up."
+        )
+    return weight - n_classes if unbiased else weight
+
+
 def class_priors(statistics: ClassStatistics, priors: Any) -> Array:
     """The given priors, checked, or else the class shares. A class with no rows gets 0."""
     shares: Array = statistics.counts
     if priors is not None:
-        shares = _checked_priors(priors)
+        shares = checked_priors(priors)
         if len(shares) != len(statistics.classes):
             error = TooFewClassesError if len(shares) > len(statistics.classes) else InputError
             raise error(f"there are {len(shares)} priors, but {len(statistics.classes)} classes.")
@@ -90,7 +101,7 @@ def class_priors(statistics: ClassStatistics, priors: Any) -> Array:
     return normalised
 
 
-def _checked_priors(priors: Any) -> Array:
+def checked_priors(priors: Any) -> Array:
     try:
         values = np.array(priors, float, ndmin=1)
     except (TypeError, ValueError):
@@ -111,26 +122,24 @@ def solve(statistics: ClassStatistics, options: SolveOptions) -> Discriminant:
         statistics.total_weight,
     )
     require_component_limit(options.n_components, n_classes, n_features)
-    divisor = weight - n_classes if options.unbiased else weight
-    if divisor <= 0:
-        raise TooFewClassesError(
-            f"unbiased=True divides by the total weight less the classes, here {weight:g} − {n_classes}. "
-            "Weights are frequencies: scale them up."
-        )
     require_memory(
         5 * statistics.scatter.values.nbytes,
         f"the solve for {n_features:,} features",
         "Select fewer features.",
     )
-    priors = class_priors(statistics, options.priors)
+    divisor, priors = (
+        covariance_divisor(statistics, options.unbiased),
+        class_priors(statistics, options.priors),
+    )
     centre = statistics.centre(priors)
     varying = VaryingFeatures.of(statistics)
     within = regularise(varying, options.regularisation)
 
-    whitened = within.whitening.whiten(varying.statistics.means - centre[varying.columns])
-    whitened[priors == 0] = 0
+    class_offsets = varying.statistics.means - centre[varying.columns]
+    class_offsets[statistics.counts == 0] = 0
+    whitened, roots = within.whitening.whiten(class_offsets), np.sqrt(weight * priors)[:, None]
     n_directions = min(n_classes - 1, within.whitening.rank)
-    eigenvalues, vectors = _leading_axes(np.sqrt(weight * priors)[:, None] * whitened, n_directions)
+    eigenvalues, vectors = _leading_axes(roots * whitened, n_directions)
     directions = within.whitening.directions(vectors)
 
     # The class means are themselves rounded, and an eigenvalue that their rounding explains is zero.
@@ -142,8 +151,10 @@ def solve(statistics: ClassStatistics, options: SolveOptions) -> Discriminant:
     directions *= np.sqrt(divisor) * stable_signs(directions, varying.total)
 
     n_components = _count_components(eigenvalues, n_directions, options)
+    if options.criterion == "trace_ratio" and n_directions:
+        directions = trace_ratio_directions(varying, within, roots * class_offsets, n_components)
     scalings = np.zeros((n_features, n_components))
-    scalings[varying.columns, : len(eigenvalues)] = directions[:, :n_components]
+    scalings[varying.columns, : directions.shape[1]] = directions[:, :n_components]
     with np.errstate(divide="ignore"):
         offsets = np.log(priors) - divisor / 2 * np.einsum("kr,kr->k", whitened, whitened)
     return Discriminant(
@@ -194,12 +205,3 @@ def _leading_axes(rows: Array, count: int) -> tuple[Array, Array]:
             return values, vectors if tall else rows.T @ (vectors / np.sqrt(values))
     _, singular_values, axes = np.linalg.svd(rows, full_matrices=False)
     return singular_values[:count] ** 2, axes[:count].T
-
-
-def stable_signs(directions: Array, total: Array) -> Array:
-    """The sign that makes each column's largest standardised coefficient positive."""
-    if not directions.size:
-        return np.ones(directions.shape[1])
-    sizes = np.abs(directions) * np.sqrt(total)[:, None]
-    first_largest = (sizes >= (1 - SIGN_TIE) * sizes.max(axis=0)).argmax(axis=0)
-    return np.where(directions[first_largest, np.arange(directions.shape[1])] < 0, -1.0, 1.0)

@@ -36,11 +36,12 @@ def span_bytes(source: Source) -> float:
     return max(SPAN_BYTES, SPAN_ROWS_PER_FEATURE * source.n_features**2 * source.dtype.itemsize)
 
 
-def reduce_source(source: Source, reduction: Reduction[T], title: str) -> T:
-    """One pass over the source."""
-    small = source.is_local and (source.n_bytes or 0) < 4 * MiB
+def reduce_source(source: Source, reduction: Reduction[T], title: str, working_width: int = 0) -> T:
+    """One pass over the source. `working_width` is the values made of each row, if more than it has."""
+    effort = max(1, working_width / source.n_features)
+    small = source.is_local and (source.n_bytes or 0) * effort < 4 * MiB
     scheduler = Scheduler(1) if small else Scheduler.current(source.is_local)
-    plan = source.plan(SpanSize(span_bytes(source), scheduler.threads))
+    plan = source.plan(SpanSize(span_bytes(source) / effort**0.5, scheduler.threads))
     scheduler = within_memory(scheduler, source, plan, reduction)
     with stage(title, source.n_bytes):
         if small and len(plan.spans) == 1 and not plan.shared:

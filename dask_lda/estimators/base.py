@@ -1,16 +1,22 @@
 """What all the estimators share: input, prediction, scoring and saving."""
 
+import secrets
 from abc import ABC, abstractmethod
-from typing import Any, Literal, Self
+from collections.abc import Sequence
+from dataclasses import fields
+from typing import Any, Literal, TypeVar
 
 import numpy as np
-from sklearn.base import BaseEstimator, ClassifierMixin, ClassNamePrefixFeaturesOutMixin, TransformerMixin
+from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.exceptions import NotFittedError
 
 from dask_lda.core.arrays import Array, is_narrow_float
+from dask_lda.core.confusion import CountPredictions, accuracy_of
 from dask_lda.core.labels import as_text
-from dask_lda.core.rules import CountCorrect, Decision, Posterior, Prediction, Rule
+from dask_lda.core.limits import require_memory
+from dask_lda.core.rules import Decision, Posterior, Prediction, Rule
 from dask_lda.core.selection import InputOptions
+from dask_lda.core.solve import require_count
 from dask_lda.core.statistics import ClassStatistics
 from dask_lda.engine.apply import Meaning, apply_rule
 from dask_lda.engine.progress import stage
@@ -22,6 +28,21 @@ from dask_lda.sources.opening import Request, open_source
 from dask_lda.storage.digest import plain
 from dask_lda.storage.folder import open_folder
 from dask_lda.storage.saved import Parts, digest_parts, save_parts, statistics_to_parts
+
+T = TypeVar("T")
+
+
+def from_parts(kind: type[T], parts: Parts) -> T:
+    """A dataclass from the saved parts that its fields name."""
+    declared: Any = kind
+    return kind(**{field.name: parts[field.name] for field in fields(declared)})
+
+
+def dense_confusion(counts: Any) -> Array:
+    n_classes = counts.shape[1]
+    require_memory(8 * n_classes**2, f"the confusion matrix of {n_classes:,} classes", "Use score instead.")
+    matrix: Array = counts.toarray()
+    return matrix
 
 
 def result_dtype(source: Source) -> type:
@@ -70,6 +91,17 @@ class DiscriminantModel(ClassifierMixin, BaseEstimator, ABC):
         self.__dict__.pop("feature_names_in_", None)
         if names is not None:
             self.feature_names_in_ = np.array(names, object)
+
+    def _adopt(self, statistics: ClassStatistics) -> None:
+        self.statistics_, self.classes_ = statistics, statistics.classes
+        self._set_input(statistics.n_features, statistics.feature_names, statistics.feature_dim)
+
+    @staticmethod
+    def _seed(random_state: int | None) -> int:
+        if random_state is None:
+            return secrets.randbits(32)
+        require_count("random_state", random_state, least=0)
+        return int(random_state)
 
     def _require_fitted(self) -> None:
         if not self.__sklearn_is_fitted__():
@@ -136,11 +168,24 @@ class DiscriminantModel(ClassifierMixin, BaseEstimator, ABC):
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """The accuracy, in one pass, on the rows that a fit would use."""
         self._require_fitted()
+        return accuracy_of(self._count_predictions([self._class_scores()], X, y, sample_weight)[0])
+
+    def confusion_matrix(self, X: Any, y: Any = None, sample_weight: Any = None) -> Array:
+        """(K, K) true classes down and predicted across, in one pass. Unknown labels are left out."""
+        self._require_fitted()
+        return dense_confusion(self._count_predictions([self._class_scores()], X, y, sample_weight)[0][:-1])
+
+    def _count_predictions(self, rules: Sequence[Rule], X: Any, y: Any, sample_weight: Any) -> list[Any]:
         source = self._open(X, required_labels(X, y), sample_weight)
-        right, total = reduce_source(source, CountCorrect(self._class_scores(), self.classes_), "scoring")
-        if not total:
+        width = max(rule.working_width for rule in rules)
+        counts = reduce_source(source, CountPredictions(rules, self.classes_), "scoring", width)
+        if not counts[0].sum():
             raise InputError("there are no rows to score.")
-        return float(right / total)
+        if not counts[0][:-1].sum():
+            raise InputError(
+                f"none of the labels is one of the model's classes, {self.classes_[:20].tolist()}."
+            )
+        return counts
 
     @property
     def missing_label(self) -> Any:
@@ -167,31 +212,3 @@ class DiscriminantModel(ClassifierMixin, BaseEstimator, ABC):
         parts |= {"estimator": type(self).__name__, "options": self._saved_options()}
         with stage("save"):
             save_parts(parts, "model", open_folder(path, storage_options), overwrite)
-
-
-class ProjectingModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, DiscriminantModel):
-    """A model that also reduces the features to a few scores."""
-
-    scalings_: Array
-
-    @abstractmethod
-    def _projection(self, dtype: type) -> Rule: ...
-
-    def __sklearn_tags__(self) -> Any:
-        tags = super().__sklearn_tags__()
-        tags.transformer_tags.preserves_dtype = ["float64", "float32"]
-        return tags
-
-    @property
-    def _n_features_out(self) -> int:
-        return int(self.scalings_.shape[1])
-
-    def transform(self, X: Any) -> Any:
-        """(n, n_components) the discriminant scores: lazy for lazy or stored input, and xarray for xarray."""
-        source = self._open_fitted(X)
-        rule = self._projection(result_dtype(source))
-        return self._apply(source, rule, "scores", "component", np.arange(self._n_features_out))
-
-    def fit_transform(self, X: Any, y: Any = None, **fit_options: Any) -> Any:
-        fitted: Self = self.fit(X, y, **fit_options)
-        return fitted.transform(X)

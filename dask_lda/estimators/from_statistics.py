@@ -27,10 +27,6 @@ class StatisticsModel(DiscriminantModel):
     def _solve(self, statistics: ClassStatistics) -> None:
         """Set the fitted attributes, or raise and change nothing."""
 
-    def _adopt(self, statistics: ClassStatistics) -> None:
-        self.statistics_, self.classes_ = statistics, statistics.classes
-        self._set_input(statistics.n_features, statistics.feature_names, statistics.feature_dim)
-
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None, *, checkpoint: Any = None) -> Self:
         """Fit in one pass.
 

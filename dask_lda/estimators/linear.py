@@ -1,39 +1,35 @@
 """Fisher's linear discriminant analysis."""
 
-from dataclasses import fields, replace
+from dataclasses import replace
 from typing import Any, Literal
 
 import numpy as np
 
-from dask_lda.core.arrays import Array
+from dask_lda.core.arrays import Array, column_squares
 from dask_lda.core.regularise import Regularisation
 from dask_lda.core.rules import Affine, Rule
-from dask_lda.core.solve import Discriminant, SolveOptions, solve
+from dask_lda.core.solve import SolveOptions, solve
 from dask_lda.core.statistics import ClassStatistics
 from dask_lda.errors import InputError
-from dask_lda.estimators.base import ProjectingModel, result_dtype
+from dask_lda.estimators.base import result_dtype
+from dask_lda.estimators.fisher import FisherModel
 from dask_lda.estimators.from_statistics import StatisticsModel
 from dask_lda.sources.opening import Request, open_source
 from dask_lda.storage.saved import Parts
 
 
-class LinearModel(ProjectingModel):
-    """A model whose solution is a `Discriminant`, with the attributes that follow from it."""
+class LinearModel(FisherModel):
+    """A model whose scores are linear in the features themselves."""
 
-    _discriminant: Discriminant
+    def _options_with(self, shrinkage: Any) -> SolveOptions:
+        regularisation = Regularisation(shrinkage, self.shrinkage_target, self.ridge)
+        return SolveOptions(
+            self.n_components, self.priors, regularisation, self.unbiased, self.min_eigenvalue, self.criterion
+        )
 
-    def _set_discriminant(self, discriminant: Discriminant) -> None:
-        self._discriminant = discriminant
-        self.priors_, self.xbar_ = discriminant.priors, discriminant.centre
-        self.scalings_, self.shrinkage_ = discriminant.scalings, discriminant.shrinkage
-        self.eigenvalues_ = discriminant.eigenvalues[: self.scalings_.shape[1]]
-        self.explained_variance_ratio_ = self.eigenvalues_ / (discriminant.eigenvalues.sum() or 1)
-
-    def _solution_parts(self) -> Parts:
-        return {part.name: getattr(self._discriminant, part.name) for part in fields(Discriminant)}
-
-    def _restore_discriminant(self, parts: Parts) -> None:
-        self._set_discriminant(Discriminant(**{part.name: parts[part.name] for part in fields(Discriminant)}))
+    def _restore(self, statistics: ClassStatistics, parts: Parts) -> None:
+        self._adopt(statistics)
+        self._restore_discriminant(parts)
 
     def _class_scores(self) -> Rule:
         discriminant = self._discriminant
@@ -65,6 +61,23 @@ class LinearModel(ProjectingModel):
         discriminant = self._discriminant
         return _as_decision(discriminant.offsets - discriminant.coefficients @ discriminant.centre)
 
+    @property
+    def loadings_(self) -> Array:
+        """(d, n_components) the correlation of each feature with each score, over all the training rows."""
+        statistics, (products, spread) = self.statistics_, self._scatter_with_scores()
+        feature_spread = np.sqrt(
+            np.maximum(statistics.scatter.diagonal(), 0) + column_squares(statistics.between_factor)
+        )
+        loadings: Array = products / spread / np.where(feature_spread > 0, feature_spread, 1)[:, None]
+        return loadings
+
+    def _scatter_with_scores(self) -> tuple[Array, Array]:
+        """The total scatter between features and scores, and the root of each score's own (1 for none)."""
+        between = self.statistics_.between_factor
+        products = self.statistics_.scatter.times(self.scalings_) + between.T @ (between @ self.scalings_)
+        spread = np.sqrt(np.einsum("dk,dk->k", self.scalings_, products))
+        return products, np.where(spread > 0, spread, 1)
+
     def inverse_transform(self, X: Any) -> Any:
         """(n, d) the least-squares reconstruction of the features from their scores."""
         self._require_fitted()
@@ -76,10 +89,7 @@ class LinearModel(ProjectingModel):
                 f"there are {source.n_features} columns of scores, but {scalings.shape[1]} components."
             )
         # The regression of the training features on their scores.
-        between = statistics.between_factor
-        covariance = statistics.scatter.times(scalings) + between.T @ (between @ scalings)
-        spread = np.sqrt(np.einsum("dk,dk->k", scalings, covariance))
-        spread[spread == 0] = 1
+        covariance, spread = self._scatter_with_scores()
         correlation = scalings.T @ covariance / spread / spread[:, None]
         slopes = np.linalg.pinv(correlation, hermitian=True) @ (covariance / spread).T / spread[:, None]
         rule = Affine(
@@ -105,6 +115,7 @@ class LinearDiscriminantAnalysis(StatisticsModel, LinearModel):
     ridge : λ, for Sw + λI after any shrinkage
     unbiased : divide Sw by N − K, as R does, and not by N
     min_eigenvalue : drop the components whose eigenvalue is less
+    criterion : "trace_ratio" projects on to the orthonormal W with the largest tr(WᵀSbW) / tr(WᵀSwW)
     precision : "double" forbids the checked float32 products that "auto" takes on large float32 input
     feature_dim : the name or number of the feature dimension; by default the one that the labels lack
     ignore_label : a label whose rows are left out of the fit
@@ -132,6 +143,7 @@ class LinearDiscriminantAnalysis(StatisticsModel, LinearModel):
         ridge: float = 0.0,
         unbiased: bool = False,
         min_eigenvalue: float | None = None,
+        criterion: Literal["ratio_trace", "trace_ratio"] = "ratio_trace",
         precision: Literal["auto", "double"] = "auto",
         feature_dim: str | int | None = None,
         ignore_label: Any = None,
@@ -145,6 +157,7 @@ class LinearDiscriminantAnalysis(StatisticsModel, LinearModel):
         self.ridge = ridge
         self.unbiased = unbiased
         self.min_eigenvalue = min_eigenvalue
+        self.criterion = criterion
         self.precision = precision
         self.feature_dim = feature_dim
         self.ignore_label = ignore_label
@@ -152,14 +165,7 @@ class LinearDiscriminantAnalysis(StatisticsModel, LinearModel):
         self.absent_chunks = absent_chunks
 
     def _solve_options(self) -> SolveOptions:
-        regularisation = Regularisation(self.shrinkage, self.shrinkage_target, self.ridge)
-        return SolveOptions(
-            self.n_components, self.priors, regularisation, self.unbiased, self.min_eigenvalue
-        )
+        return self._options_with(self.shrinkage)
 
     def _solve(self, statistics: ClassStatistics) -> None:
         self._set_discriminant(solve(statistics, self._solve_options()))
-
-    def _restore(self, statistics: ClassStatistics, parts: Parts) -> None:
-        self._adopt(statistics)
-        self._restore_discriminant(parts)

@@ -3,10 +3,15 @@
 from collections.abc import Mapping
 from typing import Any
 
+from dask_lda.core.arrays import Array
 from dask_lda.core.labels import as_text
 from dask_lda.core.statistics import ClassStatistics
 from dask_lda.engine.progress import Stage
 from dask_lda.storage.digest import plain
+
+
+def describe_classes(classes: Array) -> list[Any]:
+    return list(plain(as_text(classes) if classes.dtype.kind in "mMS" else classes))
 
 
 def describe_statistics(statistics: ClassStatistics) -> dict[str, Any]:
@@ -14,12 +19,10 @@ def describe_statistics(statistics: ClassStatistics) -> dict[str, Any]:
         "kind": "statistics",
         "rows": statistics.n_rows,
         "features": statistics.n_features,
-        "classes": statistics.classes,
+        "classes": describe_classes(statistics.classes),
         "counts": statistics.counts,
         "left_out": statistics.left_out,
     }
-    if statistics.classes.dtype.kind in "mMS":
-        facts["classes"] = as_text(statistics.classes)
     if statistics.feature_names:
         facts["feature_names"] = statistics.feature_names
     return dict(plain(facts))
@@ -28,9 +31,19 @@ def describe_statistics(statistics: ClassStatistics) -> dict[str, Any]:
 def describe_model(model: Any) -> dict[str, Any]:
     facts = describe_statistics(model.statistics_)
     facts |= {"kind": type(model).__name__, "model": model.model_id, "features": model.n_features_in_}
-    for name in ("eigenvalues", "explained_variance_ratio", "shrinkage"):
+    for name in ("eigenvalues", "explained_variance_ratio", "wilks_lambda", "shrinkage", "pooling", "gamma"):
         if hasattr(model, f"{name}_"):
             facts[name] = plain(getattr(model, f"{name}_"))
+    if hasattr(model, "cv_scores_"):
+        validation = {
+            "shrinkages": list(model.shrinkages),
+            "accuracy_by_shrinkage": model.cv_scores_.mean(axis=0),
+            "component_counts": model.component_counts_,
+            "accuracy_by_components": model.component_scores_,
+            "accuracy_by_fold": model.cv_scores_[:, model.best_index_],
+            "accuracy": model.best_score_,
+        }
+        facts |= plain(validation)
     return facts
 
 

@@ -1,0 +1,111 @@
+"""What holds for every estimator."""
+
+import dask.array as da
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.sparse
+import xarray as xr
+from numpy.testing import assert_allclose
+from sklearn.base import clone
+from sklearn.metrics import confusion_matrix
+from sklearn.utils.estimator_checks import parametrize_with_checks
+
+import dask_lda
+from dask_lda.estimators.methods import METHODS, make_estimator
+from tests.support import run, run_json
+
+ESTIMATORS = {
+    "trace ratio": dask_lda.LinearDiscriminantAnalysis(criterion="trace_ratio"),
+    "qda": dask_lda.QuadraticDiscriminantAnalysis(),
+    "kernel": dask_lda.KernelDiscriminantAnalysis(n_landmarks=60),
+    "cv": dask_lda.LinearDiscriminantAnalysisCV(shrinkages=[0, 0.1, "auto"]),
+}
+
+
+def expected_failures(estimator):
+    if not hasattr(estimator, "random_state"):
+        return {}
+    reason = "landmarks and folds are drawn by row, so a repeated row differs from a weighted one"
+    return {f"check_sample_weight_equivalence_on_{kind}_data": reason for kind in ("dense", "sparse")}
+
+
+@parametrize_with_checks(list(ESTIMATORS.values()), expected_failed_checks=expected_failures)
+def test_scikit_learns_checks(estimator, check):
+    check(estimator)
+
+
+@pytest.fixture(params=ESTIMATORS)
+def estimator(request):
+    return clone(ESTIMATORS[request.param])
+
+
+def test_every_form_gives_the_same_model(scheduler, small_spans, estimator, data, store):
+    X, y = data
+    expected = clone(estimator).fit(X, y).predict_proba(X)
+    cube = xr.DataArray(X.reshape(20, 30, 6), dims=("y", "x", "band")).transpose("band", ...)
+    blocks, labels = da.from_array(X, (130, 4)), da.from_array(y, 130)
+    forms = [
+        (store, "y"),
+        (blocks, y),
+        (blocks[labels >= 0], labels[labels >= 0]),
+        (cube.chunk(y=7, x=11), xr.DataArray(y.reshape(20, 30), dims=("y", "x"))),
+        (scipy.sparse.csr_array(X), y),
+        (pd.DataFrame(X), pd.Series(y)),
+    ]
+    for features, labels in forms:
+        assert_allclose(clone(estimator).fit(features, labels).predict_proba(X), expected, atol=1e-7)
+
+
+def test_saving_and_loading(estimator, data, tmp_path):
+    X, y = data
+    X = xr.DataArray(X.T, dims=("gene", "cell"), coords={"gene": list("abcdef")})
+    model = estimator.fit(X, xr.DataArray(y, dims="cell"))
+    model.save(tmp_path / "model")
+    loaded = dask_lda.load(tmp_path / "model")
+    assert type(loaded) is type(model) and loaded.model_id == model.model_id
+    assert loaded.get_params() == model.get_params()
+    xr.testing.assert_allclose(loaded.predict_proba(X[::-1]), model.predict_proba(X))
+
+
+def test_rows_that_are_left_out(estimator, data):
+    X, y = data
+    X[5, 2] = np.nan
+    model = estimator.set_params(missing="drop", ignore_label=3).fit(X, y)
+    assert model.statistics_.left_out == {"ignored_label": 150} | (
+        {} if y[5] == 3 else {"missing_feature": 1}
+    )
+    predictions = model.predict(X)
+    assert np.flatnonzero(predictions == model.missing_label).tolist() == [5]
+    used = (y != 3) & (predictions >= 0)
+    assert (model.confusion_matrix(X, y) == confusion_matrix(y[used], predictions[used])).all()
+    assert model.score(X, y) == pytest.approx(np.mean(predictions[used] == y[used]))
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_from_the_command_line(method, store, data, tmp_path):
+    expected = make_estimator(method).fit(*data)
+    assert run_json("fit", store, "--method", method, "--model", tmp_path / "m")["kind"] == METHODS[method]
+    run("predict", store, "--model", tmp_path / "m", "--output", tmp_path / "out")
+    assert (xr.open_zarr(tmp_path / "out").prediction == expected.predict(data[0])).all()
+    scored = run_json("evaluate", store, "--model", tmp_path / "m")
+    assert scored["accuracy"] == expected.score(*data)
+    assert scored["confusion_matrix"] == expected.confusion_matrix(*data).tolist()
+
+
+def test_an_option_of_another_method_is_an_error(store, tmp_path):
+    assert (
+        "'lda' has no option 'gamma'"
+        in run("fit", store, "--gamma=1", "--model", tmp_path / "m", code=2).stderr
+    )
+    run("fit", store, "--method=qda", "--model", tmp_path / "m")
+    result = run("transform", store, "--model", tmp_path / "m", "--output", tmp_path / "out", code=2)
+    assert "predict" in result.stderr
+
+
+def test_labels_that_the_model_never_saw(data):
+    X, y = data
+    model = dask_lda.LinearDiscriminantAnalysis().fit(X[y < 3], y[y < 3])
+    assert model.score(X, y) == np.mean(model.predict(X) == y)
+    with pytest.raises(dask_lda.InputError, match="none of the labels"):
+        model.score(X, y + 10)
