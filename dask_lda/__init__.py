@@ -24,6 +24,9 @@ if TYPE_CHECKING:
     from dask_lda.estimators.linear import LinearDiscriminantAnalysis
     from dask_lda.estimators.loading import load
     from dask_lda.estimators.quadratic import QuadraticDiscriminantAnalysis
+    from dask_lda.jobs.planning import plan_job
+    from dask_lda.jobs.running import run_job
+    from dask_lda.jobs.runs import latest_run
     from dask_lda.sources.location import Input
 
 # Imported on first use, so that workers and `dask-lda --help` load only what they need.
@@ -36,8 +39,11 @@ _HOMES = {
     "QuadraticDiscriminantAnalysis": "estimators.quadratic",
     "class_statistics": "engine.statistics",
     "compare_with_pca": "estimators.comparison",
+    "latest_run": "jobs.runs",
     "load": "estimators.loading",
+    "plan_job": "jobs.planning",
     "progress": "engine.progress",
+    "run_job": "jobs.running",
     "to_zarr": "engine.write",
 }
 
@@ -57,8 +63,11 @@ __all__ = [
     "TransientError",
     "class_statistics",
     "compare_with_pca",
+    "latest_run",
     "load",
+    "plan_job",
     "progress",
+    "run_job",
     "to_zarr",
 ]
 

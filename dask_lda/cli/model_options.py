@@ -86,6 +86,9 @@ OPTIONS = {
         type=click.Choice(["auto", "double"]),
         help="double forbids float32 products. [default: auto]",
     ),
+    "device": click.option(
+        "--device", type=click.Choice(["cpu", "cuda"]), help="Where the products run. [default: cpu]"
+    ),
     "shrinkages": click.option(
         "--shrinkages", type=shrinkages, metavar="S,S,...", help="cv: the shrinkages to try."
     ),
@@ -121,6 +124,14 @@ groups_option = click.option(
 )
 model_options = _options(*OPTIONS)
 linear_options = _options(
-    "shrinkages", "cv", "random_state", "priors", "shrinkage_target", "ridge", "unbiased", "precision"
+    "shrinkages",
+    "cv",
+    "random_state",
+    "priors",
+    "shrinkage_target",
+    "ridge",
+    "unbiased",
+    "precision",
+    "device",
 )
-statistics_options = _options("precision")
+statistics_options = _options("precision", "device")

@@ -9,12 +9,14 @@ import numpy as np
 
 from dask_lda.core import precision
 from dask_lda.core.arrays import Array, dense, means_by_class, tiles
+from dask_lda.core.devices import array_library, is_on_gpu
 from dask_lda.core.labels import factorize, require_discrete
 from dask_lda.core.limits import require_memory, require_room_for_classes
 from dask_lda.core.moments import Moments
 from dask_lda.core.products import CentredRows, centred_products, per_class_products
 from dask_lda.core.rows import RowBlock, concatenate
 from dask_lda.core.scatter import Scatter
+from dask_lda.core.selection import require_choice
 from dask_lda.core.statistics import ClassStatistics, merge
 from dask_lda.errors import InputError
 
@@ -33,6 +35,10 @@ class Summarise:
     feature_names: tuple[str, ...] | None = None
     feature_dim: str | None = None
     precision: str = "auto"  # what was asked for; `allow_single` also depends on the size of the input
+    device: str = "cpu"
+
+    def __post_init__(self) -> None:
+        require_choice("device", self.device, "cpu", "cuda")
 
     def reduce(self, blocks: Iterable[RowBlock]) -> ClassStatistics:
         def attempt(settings: Summarise) -> ClassStatistics:
@@ -63,6 +69,7 @@ class Accumulator:
     """Takes labelled blocks of any size, and gives their statistics."""
 
     def __init__(self, settings: Summarise) -> None:
+        array_library(settings.device)  # a GPU that is absent fails before anything is read
         self._settings = settings
         self._n_features = len(settings.rounding)
         self._left_out: Counter[str] = Counter()
@@ -70,7 +77,7 @@ class Accumulator:
         self._short_rows = 0
         self._moments: Moments | None = None
         self._finished: list[ClassStatistics] = []
-        self._may_use_single = settings.allow_single and not settings.per_class
+        self._may_use_single = settings.allow_single and not settings.per_class and settings.device == "cpu"
         self._trial_rows = max(precision.PROBE_ROWS, 3 * self._n_features)
         self._next_trial = 0
         self._single = False
@@ -121,9 +128,10 @@ class Accumulator:
             centre_dtype = np.float32 if self._may_use_single and not exactly else np.float64
             self._moments = Moments(self._n_features, centre_dtype, self._settings.per_class)
         rows, slots = self._moments.centre(block, from_all_rows=exactly)
+        rows = replace(rows, device=self._settings.device)
         if self._settings.per_class:
             sums, products = per_class_products(rows)
-        elif exactly:
+        elif exactly or is_on_gpu(block.features):
             sums, products = centred_products(rows, np.float64)
         else:
             sums, products = self._cheapest_products(rows, self._moments)

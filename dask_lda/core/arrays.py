@@ -7,6 +7,8 @@ import numpy as np
 import scipy.sparse
 from numpy.typing import NDArray
 
+from dask_lda.core.devices import array_library, is_on_gpu, to_host
+
 Array: TypeAlias = NDArray[Any]
 
 EPSILON = float(np.finfo(np.float64).eps)
@@ -19,12 +21,20 @@ def tiles(n_rows: int, tile_rows: int) -> Iterator[slice]:
 
 
 def dense(features: Any) -> Array:
-    values: Array = features.toarray() if scipy.sparse.issparse(features) else features
+    """A NumPy array, from one that may be sparse or on a GPU."""
+    if type(features) is np.ndarray:
+        return features
+    values: Array = features.toarray() if scipy.sparse.issparse(features) else to_host(features)
     return values
 
 
 def sum_by_class(values: Array, codes: Array, n_classes: int, weights: Array | None = None) -> Array:
     """Weighted sums of the rows of each class, as one sparse product."""
+    if is_on_gpu(values):
+        xp = array_library("cuda")
+        scattered: Array = xp.zeros((n_classes, values.shape[1]), values.dtype)
+        xp.add.at(scattered, codes, values if weights is None else values * weights[:, None])
+        return scattered
     n_rows = len(codes)
     weights = np.ones(n_rows, values.dtype) if weights is None else weights
     membership = scipy.sparse.csc_array((weights, codes, np.arange(n_rows + 1)), shape=(n_classes, n_rows))

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from dask_lda.core.arrays import Array, dense, sum_by_class, tiles
+from dask_lda.core.devices import array_library, is_on_gpu
 
 TILE_ROWS = 4096
 TILE_VALUES = 2**18
@@ -20,27 +21,39 @@ class CentredRows:
     codes: Array
     weights: Array | None
     centres: Array
+    device: str = "cpu"
+
+    @property
+    def library(self) -> Any:
+        """NumPy or CuPy, whichever is to do the products. Rows that are on a GPU stay there."""
+        return array_library("cuda" if is_on_gpu(self.features) else self.device)
 
     def take(self, rows: slice | Array) -> "CentredRows":
         weights = None if self.weights is None else self.weights[rows]
-        return CentredRows(self.features[rows], self.codes[rows], weights, self.centres)
+        return CentredRows(self.features[rows], self.codes[rows], weights, self.centres, self.device)
 
     def residuals(self, dtype: type, tile_rows: int) -> Iterator[tuple[Array, Array, Array | None]]:
         """Yield tiles of √w (x − centre), with their codes and √w. Each overwrites the one before."""
-        centres: Array = self.centres.astype(dtype, copy=False)
-        buffer: Array = np.empty((min(tile_rows, len(self.codes)), centres.shape[1]), dtype)
+        xp = self.library
+        centres = xp.asarray(self.centres, dtype)
+        unchecked = (
+            {"mode": "clip"} if xp is np else {}
+        )  # to check the indices, NumPy would buffer the output
+        buffer = xp.empty((min(tile_rows, len(self.codes)), centres.shape[1]), dtype)
         for tile in tiles(len(self.codes), tile_rows):
-            codes = self.codes[tile]
+            codes, features = xp.asarray(self.codes[tile]), self.features[tile]
             residuals = buffer[: len(codes)]
-            np.take(centres, codes, axis=0, out=residuals, mode="clip")  # "raise" would buffer the output
-            np.subtract(dense(self.features[tile]), residuals, out=residuals)
-            roots: Array | None = None if self.weights is None else np.sqrt(self.weights[tile]).astype(dtype)
+            xp.take(centres, codes, axis=0, out=residuals, **unchecked)
+            xp.subtract(
+                features if is_on_gpu(features) else xp.asarray(dense(features)), residuals, out=residuals
+            )
+            roots = None if self.weights is None else xp.asarray(np.sqrt(self.weights[tile]), dtype)
             if roots is not None:
                 residuals *= roots[:, None]
             yield residuals, codes, roots
 
     def all_residuals(self, dtype: type) -> Array:
-        return next(self.residuals(dtype, len(self.codes)))[0]
+        return dense(next(self.residuals(dtype, len(self.codes)))[0])
 
 
 def centred_products(rows: CentredRows, dtype: type) -> tuple[Array, Array]:
@@ -51,11 +64,11 @@ def centred_products(rows: CentredRows, dtype: type) -> tuple[Array, Array]:
     n_classes, n_features = rows.centres.shape
     # A tile must outweigh the two results that are added up after it.
     tile_rows = max(TILE_ROWS, TILE_VALUES // n_features, 4 * n_classes, min(16 * n_features, 4 * TILE_ROWS))
-    sums, gram = np.zeros((n_classes, n_features)), np.zeros((n_features, n_features))
+    sums, gram = map(rows.library.zeros, [(n_classes, n_features), (n_features, n_features)])
     for residuals, codes, roots in rows.residuals(dtype, tile_rows):
         sums += sum_by_class(residuals, codes, n_classes, roots)
         gram += residuals.T @ residuals  # NumPy calls syrk for this and, unlike SciPy, releases the GIL
-    return sums, gram
+    return dense(sums), dense(gram)
 
 
 def per_class_products(rows: CentredRows) -> tuple[Array, Array]:

@@ -1,6 +1,7 @@
 """What a fitted model does to rows, and the one loop that does it to a block."""
 
 from abc import ABC, abstractmethod
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -8,9 +9,12 @@ import numpy as np
 from dask_lda.core.arrays import Array, dense, tiles
 from dask_lda.core.labels import with_missing_label
 from dask_lda.core.rows import RowBlock
+from dask_lda.core.screening import Screen
 
 TILE_VALUES = 2**18
 LEAST_TILE_ROWS = 128
+LEAST_SCREENED = 64  # classes, and rows: with fewer of either, float64 alone is quicker
+SCREENED_WIDTH = 512
 
 
 class Rule(ABC):
@@ -60,9 +64,15 @@ class Affine(Rule):
         self.offsets = np.asarray(offsets, dtype)
         self.shows_bad_features = 4 * matrix.shape[1] <= len(matrix) and bool(self.matrix.any(axis=1).all())
 
+    @cached_property
+    def screen(self) -> Screen:
+        return Screen(self.matrix, self.offsets)
+
+    def centred(self, features: Array) -> Array:
+        return features if self.centre is None else np.subtract(features, self.centre, dtype=self.dtype)
+
     def __call__(self, features: Array) -> Array:
-        centred = features if self.centre is None else np.subtract(features, self.centre, dtype=self.dtype)
-        results: Array = centred @ self.matrix
+        results: Array = self.centred(features) @ self.matrix
         results += self.offsets
         return results
 
@@ -88,10 +98,19 @@ class Prediction(Rule):
         self.scores = scores
         self.labels = with_missing_label(classes) if allow_missing else classes
         self.dtype, self.fill = self.labels.dtype, self.labels[-1]
-        self.working_width = scores.working_width
+        self._screened = isinstance(scores, Affine) and len(classes) >= LEAST_SCREENED
+        self.working_width = SCREENED_WIDTH if self._screened else scores.working_width
 
     def __call__(self, features: Array) -> Array:
-        labels: Array = self.labels[self.scores(features).argmax(axis=1)]
+        scores = self.scores
+        if self._screened and isinstance(scores, Affine) and len(features) >= LEAST_SCREENED:
+            best, doubtful = scores.screen.best(scores.centred(features))
+            unsettled = np.flatnonzero(doubtful)
+            for tile in tiles(len(unsettled), LEAST_TILE_ROWS):
+                best[unsettled[tile]] = scores(features[unsettled[tile]]).argmax(axis=1)
+        else:
+            best = scores(features).argmax(axis=1)
+        labels: Array = self.labels[best]
         return labels
 
 

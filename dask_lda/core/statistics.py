@@ -172,6 +172,11 @@ class ClassStatistics:
 
         save_statistics(self, path, overwrite=overwrite, storage_options=storage_options)
 
+    def _repr_html_(self) -> str:
+        from dask_lda.report.display import statistics_html
+
+        return statistics_html(self)
+
     def __repr__(self) -> str:
         return (
             f"ClassStatistics({self.n_rows:,} rows, {self.n_features:,} features, "

@@ -12,6 +12,8 @@ import scipy.linalg
 from dask_lda.core.arrays import EPSILON, Array
 from dask_lda.core.scatter import Scatter
 
+LARGEST_INVERSE = 256
+
 
 class Whitening(Protocol):
     @property
@@ -109,7 +111,13 @@ def whiten_definite(scatter: Scatter, weight: float, added: Array, noise: Array)
             np.fill_diagonal(matrix, diagonal - floor)
             np.linalg.cholesky(matrix)
         np.fill_diagonal(matrix, diagonal)
-        return CholeskyWhitening(np.linalg.cholesky(matrix).T)
+        upper = np.linalg.cholesky(matrix).T
+        # SciPy's triangular solve wakes its own threads, which costs more than a small inverse.
+        return (
+            MatrixWhitening(np.linalg.inv(upper))
+            if len(upper) <= LARGEST_INVERSE
+            else CholeskyWhitening(upper)
+        )
     except np.linalg.LinAlgError:
         return None
 

@@ -3,13 +3,14 @@
 import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any, Literal, TypeVar
 
 import numpy as np
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.exceptions import NotFittedError
 
+from dask_lda.core.accumulate import Summarise
 from dask_lda.core.arrays import Array, is_narrow_float
 from dask_lda.core.confusion import CountPredictions, accuracy_of
 from dask_lda.core.labels import as_text
@@ -21,10 +22,11 @@ from dask_lda.core.statistics import ClassStatistics
 from dask_lda.engine.apply import Meaning, apply_rule
 from dask_lda.engine.progress import stage
 from dask_lda.engine.reduce import reduce_source
-from dask_lda.engine.statistics import required_labels
+from dask_lda.engine.statistics import required_labels, summarise
 from dask_lda.errors import InputError, TooFewClassesError
 from dask_lda.sources.base import Source
 from dask_lda.sources.opening import Request, open_source
+from dask_lda.sources.small import SmallArray
 from dask_lda.storage.digest import plain
 from dask_lda.storage.folder import open_folder
 from dask_lda.storage.saved import Parts, digest_parts, save_parts, statistics_to_parts
@@ -85,6 +87,17 @@ class DiscriminantModel(ClassifierMixin, BaseEstimator, ABC):
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "statistics_")
 
+    def _repr_html_inner(self) -> str:
+        """A notebook shows scikit-learn's diagram before the fit, and what was found after it."""
+        if not self.__sklearn_is_fitted__() or self._unsolved is not None:
+            return str(super()._repr_html_inner())
+        from dask_lda.report.display import model_html
+
+        return model_html(self)
+
+    def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:
+        return {"text/plain": repr(self), "text/html": self._repr_html_inner()}
+
     def _set_input(self, n_features: int, names: tuple[str, ...] | None, dim: str | None) -> None:
         """Record the features that the model expects."""
         self.n_features_in_, self._fitted_dim, self._unsolved = n_features, dim, None
@@ -115,6 +128,9 @@ class DiscriminantModel(ClassifierMixin, BaseEstimator, ABC):
     def _open_for_fit(self, X: Any, y: Any, sample_weight: Any, groups: Any = None) -> Source:
         return open_source(X, Request((required_labels(X, y), sample_weight, groups), self._input_options()))
 
+    def _summarise(self, source: Source, per_class: bool) -> Summarise:
+        return replace(summarise(source, per_class, self.precision), device=self.device)
+
     def _open(self, X: Any, y: Any = None, sample_weight: Any = None) -> Source:
         """Open features that must be those of the fit."""
         names = tuple(self.feature_names_in_) if hasattr(self, "feature_names_in_") else None
@@ -130,6 +146,8 @@ class DiscriminantModel(ClassifierMixin, BaseEstimator, ABC):
 
     def _open_fitted(self, X: Any) -> Source:
         self._require_fitted()
+        if self._input_options().feature_dim is None and SmallArray.suits(X, self.n_features_in_):
+            return SmallArray(X)
         return self._open(X)
 
     def _apply(

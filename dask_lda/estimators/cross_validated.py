@@ -14,7 +14,6 @@ from dask_lda.core.statistics import ClassStatistics, merge
 from dask_lda.core.validation import ScoreFolds
 from dask_lda.engine.progress import stage
 from dask_lda.engine.reduce import reduce_source
-from dask_lda.engine.statistics import summarise
 from dask_lda.errors import InputError, TooLargeError
 from dask_lda.estimators.base import dense_confusion
 from dask_lda.estimators.linear import LinearModel
@@ -56,6 +55,7 @@ class LinearDiscriminantAnalysisCV(LinearModel):
         min_eigenvalue: float | None = None,
         criterion: Literal["ratio_trace", "trace_ratio"] = "ratio_trace",
         precision: Literal["auto", "double"] = "auto",
+        device: Literal["cpu", "cuda"] = "cpu",
         feature_dim: str | int | None = None,
         ignore_label: Any = None,
         missing: Literal["raise", "drop"] = "raise",
@@ -72,6 +72,7 @@ class LinearDiscriminantAnalysisCV(LinearModel):
         self.min_eigenvalue = min_eigenvalue
         self.criterion = criterion
         self.precision = precision
+        self.device = device
         self.feature_dim = feature_dim
         self.ignore_label = ignore_label
         self.missing = missing
@@ -82,7 +83,7 @@ class LinearDiscriminantAnalysisCV(LinearModel):
         settings, (folding, keys) = self._settings(), self._folding(groups)
         source = self._open_for_fit(X, y, sample_weight, keys)
         source = source.numbered() if keys is None else source
-        by_fold = SummariseFolds(summarise(source, False, self.precision), folding)
+        by_fold = SummariseFolds(self._summarise(source, per_class=False), folding)
         found = reduce_source(source, by_fold, "statistics")
         with stage("solve"):
             whole = merge([*found.parts.values(), found.rest])

@@ -8,7 +8,7 @@ import numpy as np
 from dask_lda.core.labels import factorize, positions_in
 from dask_lda.core.statistics import ClassStatistics
 from dask_lda.engine.progress import stage
-from dask_lda.engine.statistics import required_labels, source_statistics, summarise
+from dask_lda.engine.statistics import required_labels, source_statistics
 from dask_lda.errors import InputError, TooFewClassesError
 from dask_lda.estimators.base import DiscriminantModel
 
@@ -38,7 +38,7 @@ class StatisticsModel(DiscriminantModel):
         """
         self._solve_options()
         source = self._open_for_fit(X, y, sample_weight)
-        reduction = summarise(source, self._per_class, self.precision)
+        reduction = self._summarise(source, self._per_class)
         return self.fit_statistics(source_statistics(source, reduction, checkpoint))
 
     def fit_statistics(self, statistics: ClassStatistics) -> Self:
@@ -62,7 +62,7 @@ class StatisticsModel(DiscriminantModel):
             source = self._open(X, required_labels(X, y), sample_weight)
         else:
             source = self._open_for_fit(X, y, sample_weight)
-        statistics = source_statistics(source, summarise(source, self._per_class, self.precision))
+        statistics = source_statistics(source, self._summarise(source, self._per_class))
         statistics = self.statistics_ + statistics if going_on else statistics
 
         declared = (

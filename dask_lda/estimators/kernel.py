@@ -36,7 +36,7 @@ class KernelDiscriminantAnalysis(FisherModel):
     n_landmarks : how many rows span the feature space; with all rows, the analysis is exact
     shrinkage, ridge : of the within scatter in the feature space, toward the identity
     random_state : the seed of the landmarks, which are the same for any chunking
-    feature_dim, ignore_label, missing, absent_chunks : as for `LinearDiscriminantAnalysis`
+    device, feature_dim, ignore_label, missing, absent_chunks : as for `LinearDiscriminantAnalysis`
 
     Attributes
     ----------
@@ -59,6 +59,7 @@ class KernelDiscriminantAnalysis(FisherModel):
         shrinkage: float | Literal["auto"] | None = 0.001,
         ridge: float = 0.0,
         random_state: int | None = 0,
+        device: Literal["cpu", "cuda"] = "cpu",
         feature_dim: str | int | None = None,
         ignore_label: Any = None,
         missing: Literal["raise", "drop"] = "raise",
@@ -74,6 +75,7 @@ class KernelDiscriminantAnalysis(FisherModel):
         self.shrinkage = shrinkage
         self.ridge = ridge
         self.random_state = random_state
+        self.device = device
         self.feature_dim = feature_dim
         self.ignore_label = ignore_label
         self.missing = missing
@@ -108,7 +110,7 @@ class KernelDiscriminantAnalysis(FisherModel):
         self, source: Source, kernel_values: KernelValues, basis: Array
     ) -> ClassStatistics:
         def statistics_of(feature_map: Rule) -> ClassStatistics:
-            summarise = Summarise(np.full(feature_map.shape, EPSILON))
+            summarise = Summarise(np.full(feature_map.shape, EPSILON), device=self.device)
             return reduce_source(
                 source, SummariseMapped(feature_map, summarise), "statistics", feature_map.shape[0]
             )

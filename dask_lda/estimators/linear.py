@@ -117,6 +117,7 @@ class LinearDiscriminantAnalysis(StatisticsModel, LinearModel):
     min_eigenvalue : drop the components whose eigenvalue is less
     criterion : "trace_ratio" projects on to the orthonormal W with the largest tr(WᵀSbW) / tr(WᵀSwW)
     precision : "double" forbids the checked float32 products that "auto" takes on large float32 input
+    device : "cuda" runs the products of a fit on a GPU, through CuPy
     feature_dim : the name or number of the feature dimension; by default the one that the labels lack
     ignore_label : a label whose rows are left out of the fit
     missing : "drop" leaves rows with a missing feature or label out of the fit, and gives them NaN results
@@ -145,6 +146,7 @@ class LinearDiscriminantAnalysis(StatisticsModel, LinearModel):
         min_eigenvalue: float | None = None,
         criterion: Literal["ratio_trace", "trace_ratio"] = "ratio_trace",
         precision: Literal["auto", "double"] = "auto",
+        device: Literal["cpu", "cuda"] = "cpu",
         feature_dim: str | int | None = None,
         ignore_label: Any = None,
         missing: Literal["raise", "drop"] = "raise",
@@ -159,6 +161,7 @@ class LinearDiscriminantAnalysis(StatisticsModel, LinearModel):
         self.min_eigenvalue = min_eigenvalue
         self.criterion = criterion
         self.precision = precision
+        self.device = device
         self.feature_dim = feature_dim
         self.ignore_label = ignore_label
         self.missing = missing

@@ -21,7 +21,7 @@ class QuadraticDiscriminantAnalysis(StatisticsModel):
     shrinkage : γ from 0 to 1, or "auto": each covariance moves toward its own diagonal
     pooling : Friedman's λ, from 0 to 1: each covariance moves toward the pooled one; 1 is linear analysis
     unbiased : divide each scatter by Nₖ − 1, as R does, and not by Nₖ
-    precision, feature_dim, ignore_label, missing, absent_chunks : as for `LinearDiscriminantAnalysis`
+    precision, device, feature_dim, ignore_label, missing, absent_chunks : as for `LinearDiscriminantAnalysis`
 
     Attributes
     ----------
@@ -41,6 +41,7 @@ class QuadraticDiscriminantAnalysis(StatisticsModel):
         pooling: float = 0.0,
         unbiased: bool = False,
         precision: Literal["auto", "double"] = "auto",
+        device: Literal["cpu", "cuda"] = "cpu",
         feature_dim: str | int | None = None,
         ignore_label: Any = None,
         missing: Literal["raise", "drop"] = "raise",
@@ -51,6 +52,7 @@ class QuadraticDiscriminantAnalysis(StatisticsModel):
         self.pooling = pooling
         self.unbiased = unbiased
         self.precision = precision
+        self.device = device
         self.feature_dim = feature_dim
         self.ignore_label = ignore_label
         self.missing = missing
