@@ -34,7 +34,7 @@ application_options = bundle(
     Application,
     click.argument("source"),
     click.option("--model", required=True, metavar="MODEL", help="A model that `fit` saved."),
-    click.option("--output", required=True, help="Where to write the results."),
+    click.option("--output", required=True, help="Where to write the results: zarr, or .parquet or .csv."),
     click.option(
         "--keep", type=comma_list, metavar="NAME[,NAME...]", help="Arrays or columns to carry over."
     ),
@@ -71,9 +71,14 @@ def load_model(path: Any, reading: Reading) -> Any:
 
 
 def _apply(methods: Sequence[str], application: Application, reading: Reading, runtime: Runtime) -> None:
+    from dask_lda.engine.write_table import to_table
+    from dask_lda.sources.location import format_of
     from dask_lda.storage.folder import open_folder
     from dask_lda.storage.manifest import require_apart
 
+    as_table = format_of(application.output) not in (None, "zarr")
+    if as_table and application.append:
+        raise click.UsageError("--append needs a zarr output. Replace a table with --overwrite.")
     saved, output = (
         open_folder(path, reading.storage_options) for path in (application.model, application.output)
     )
@@ -82,7 +87,11 @@ def _apply(methods: Sequence[str], application: Application, reading: Reading, r
     features = reading.input(application.source, application.keep or ())
     with runtime.running() as facts:
         results = [getattr(model, method)(features) for method in methods]
-        dask_lda.to_zarr(results, output, overwrite=application.overwrite, append=application.append)
+        if as_table:
+            storage = reading.storage_options
+            to_table(results, application.output, overwrite=application.overwrite, storage_options=storage)
+        else:
+            dask_lda.to_zarr(results, output, overwrite=application.overwrite, append=application.append)
         shape = results[0].shape
         facts |= {"output": str(output), "model": model.model_id}
         if methods[0] == "transform":

@@ -5,21 +5,34 @@ from typing import Any
 import click
 
 import dask_lda
-from dask_lda.cli.options import json_option, storage_option
+from dask_lda.cli.options import json_option, storage_option, table_options, with_options
 from dask_lda.cli.printing import print_facts
 
 
 @click.command()
 @click.argument("path")
+@with_options(*table_options)
 @storage_option
 @json_option
-def info(path: str, storage_options: dict[str, Any], as_json: bool) -> None:
-    """Describe a model, statistics, an output or any zarr store."""
+def info(path: str, storage_options: dict[str, Any], as_json: bool, **table_reading: Any) -> None:
+    """Describe a model, statistics, an output, a table or any zarr store."""
     from dask_lda.report.summary import describe
+    from dask_lda.sources.location import Input, may_be_table
+    from dask_lda.sources.table_opening import open_table
+    from dask_lda.sources.table_source import count_rows
     from dask_lda.sources.zarr_input import ZarrInput
     from dask_lda.storage.folder import open_folder
     from dask_lda.storage.manifest import read_manifest
 
+    location = Input(path, storage_options=storage_options, **table_reading)
+    if may_be_table(location) and (table := open_table(location)) is not None:
+        _print_with_parts(
+            {"kind": f"{table.format} table", **table.facts, "rows": count_rows(table.pieces)},
+            "column",
+            table.describe_columns(),
+            as_json,
+        )
+        return
     folder = open_folder(path, storage_options)
     manifest = read_manifest(folder)
     if manifest is not None and manifest["kind"] != "output":
@@ -32,5 +45,9 @@ def info(path: str, storage_options: dict[str, Any], as_json: bool) -> None:
         name: {"shape": list(array.shape), "chunks": list(array.chunks), "dtype": str(array.dtype)}
         for name, array in ZarrInput(folder, None).arrays().items()
     }
-    lines = {f"array {name!r}": description for name, description in arrays.items()}
-    print_facts(facts | ({"arrays": arrays} if as_json else lines), as_json)
+    _print_with_parts(facts, "array", arrays, as_json)
+
+
+def _print_with_parts(facts: dict[str, Any], kind: str, parts: dict[str, Any], as_json: bool) -> None:
+    lines = {f"{kind} {name!r}": description for name, description in parts.items()}
+    print_facts(facts | ({f"{kind}s": parts} if as_json else lines), as_json)

@@ -17,6 +17,10 @@ if TYPE_CHECKING:
 Command = Callable[..., Any]
 
 
+def with_options(*options: Callable[[Command], Command]) -> Callable[[Command], Command]:
+    return lambda command: functools.reduce(lambda inner, option: option(inner), reversed(options), command)
+
+
 def bundle(name: str, kind: Any, *options: Callable[[Command], Command]) -> Callable[[Command], Command]:
     """Add options to a command, and pass their values as one dataclass `kind`, in the argument `name`."""
 
@@ -26,10 +30,7 @@ def bundle(name: str, kind: Any, *options: Callable[[Command], Command]) -> Call
             own = {field.name: values.pop(field.name) for field in fields(kind)}
             return command(**values, **{name: kind(**own)})
 
-        decorated: Command = gathered
-        for option in reversed(options):
-            decorated = option(decorated)
-        return decorated
+        return with_options(*options)(gathered)
 
     return decorate
 
@@ -88,11 +89,22 @@ class Reading:
     missing: str | None
     absent_chunks: str | None
     storage_options: dict[str, Any]
+    exclude: tuple[str, ...] | None = None
+    format: str | None = None
+    sheet: str | None = None
+    header: bool | None = None
+    skip_rows: int | None = None
+    delimiter: str | None = None
+    decimal: str | None = None
+    encoding: str | None = None
+    text_labels: bool = False
+    multiline: bool = False
 
     def input(self, source: str, keep: tuple[str, ...] = ()) -> "Input":
         from dask_lda.sources.location import Input
 
-        return Input(source, self.features, keep, storage_options=self.storage_options)
+        shared = {field.name for field in fields(Input)} & {field.name for field in fields(self)}
+        return Input(source, keep=keep, **{name: getattr(self, name) for name in shared})
 
     def options(self) -> dict[str, Any]:
         """The input options that were given."""
@@ -102,6 +114,23 @@ class Reading:
         return {name: value for name, value in given.items() if value is not None}
 
 
+table_options = (
+    click.option(
+        "--format",
+        type=click.Choice(["zarr", "parquet", "csv", "excel"]),
+        help="What SOURCE holds, if its name does not tell.",
+    ),
+    click.option("--sheet", metavar="NAME", help="The sheet of a workbook that has several."),
+    click.option(
+        "--header/--no-header", default=None, help="Whether a CSV file or a sheet names its columns."
+    ),
+    click.option("--skip-rows", type=click.IntRange(0), metavar="N", help="The lines above the table."),
+    click.option("--delimiter", metavar="CHAR", help="Of a CSV file, or 'tab'. [default: found]"),
+    click.option("--decimal", type=click.Choice([".", ","]), help="The decimal mark. [default: found]"),
+    click.option("--encoding", metavar="NAME", help="Of a CSV file, such as cp1252. [default: utf-8]"),
+    click.option("--multiline", is_flag=True, help="Quoted values in a large CSV file hold line breaks."),
+)
+
 reading_options = bundle(
     "reading",
     Reading,
@@ -110,6 +139,12 @@ reading_options = bundle(
         type=comma_list,
         metavar="NAME[,NAME...]",
         help="The feature array, or several of one feature each. [default: X, or the other columns]",
+    ),
+    click.option(
+        "--exclude",
+        type=comma_list,
+        metavar="NAME[,NAME...]",
+        help="Columns or arrays that are not features.",
     ),
     click.option("--feature-dim", metavar="NAME", help="The name or number of the feature dimension."),
     click.option(
@@ -122,6 +157,8 @@ reading_options = bundle(
         type=click.Choice(["raise", "fill"]),
         help="What to do when the store lacks a chunk. [default: raise, or as in the fit]",
     ),
+    *table_options,
+    click.option("--text-labels", is_flag=True, help="Read labels as text even if they start as numbers."),
     storage_option,
 )
 

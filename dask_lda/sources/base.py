@@ -15,6 +15,7 @@ from dask_lda.storage.folder import Folder
 from dask_lda.storage.variables import Variable
 
 MiB = 2**20
+ROLES = ("labels", "weights", "groups")
 
 
 class Span(ABC):

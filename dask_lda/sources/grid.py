@@ -107,7 +107,7 @@ class GridSource(Source):
             features = [Task(None, LoadedBlocks, self._axis, *nodes) for nodes in parts]
             block_bytes = n_units * unit_rows * row_bytes if isinstance(first, DaskColumn) else 0
         sides = [
-            [None] * len(regions) if side is None else _side_nodes(side, _along(regions, axes), shared)
+            [None] * len(regions) if side is None else side_nodes(side, _along(regions, axes), shared)
             for side, axes in zip(self._sides, self._layout.side_axes, strict=True)
         ]
         return Plan(
@@ -181,7 +181,7 @@ def _along(regions: Sequence[Region], axes: tuple[int, ...]) -> list[Region]:
     return [tuple(region[axis] for axis in axes) for region in regions]
 
 
-def _side_nodes(side: Column, regions: Sequence[Region], shared: dict[Any, GraphNode]) -> list[Any]:
+def side_nodes(side: Column, regions: Sequence[Region], shared: dict[Any, GraphNode]) -> list[Any]:
     parts = side.parts(regions, shared)
     return [Task(None, assemble, region, *nodes) for region, nodes in zip(regions, parts, strict=True)]
 

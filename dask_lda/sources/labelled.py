@@ -9,11 +9,13 @@ import xarray as xr
 
 from dask_lda.core.arrays import Array, rounding_of
 from dask_lda.core.labels import matches
-from dask_lda.core.statistics import columns_named
 from dask_lda.errors import InputError
 from dask_lda.sources.base import Samples
+from dask_lda.sources.feature_variables import choose_variables
 from dask_lda.sources.zarr_input import GEOREFERENCE
 from dask_lda.storage.variables import Variable
+
+STACKED_DIM = "variable"
 
 
 def member(container: xr.DataArray | xr.Dataset, name: str) -> xr.DataArray:
@@ -25,38 +27,34 @@ def member(container: xr.DataArray | xr.Dataset, name: str) -> xr.DataArray:
     return container[name]
 
 
-def stack_variables(
-    dataset: xr.Dataset, sides: Sequence[Any], wanted: Sequence[str] | None
-) -> tuple[xr.DataArray, Array]:
-    """The variables that are features as one array, and each one's rounding."""
-    taken = {side if isinstance(side, str) else getattr(side, "name", None) for side in sides}
-    variables = {
-        str(name): lazy(values) for name, values in dataset.items() if name not in taken and values.ndim
-    }
-    if wanted is not None and not (len(variables) == 1 and not set(wanted) <= set(variables)):
-        columns_named(wanted, list(variables))
-        variables = {name: variables[name] for name in wanted}
-    if not variables:
-        raise InputError("the dataset has no variables to use as features.")
-    first = next(iter(variables.values()))
-    for name, values in variables.items():
-        if values.dtype.kind not in "biuf":
-            raise InputError(f"variable {name!r} has type {values.dtype}, but features must be numbers.")
-        if set(values.dims) != set(first.dims):
-            raise InputError(
-                f"variable {name!r} has dimensions {values.dims}, but {first.name!r} has {first.dims}. "
-                "Select the variables that are features."
-            )
-    scalars = {
-        name: values for name, values in dataset.items() if not values.ndim
-    }  # such as a map projection
-    stacked = xr.Dataset(variables).to_dataarray("variable").assign_coords(scalars)
-    stacked.attrs = (
-        dataset.attrs
-        | first.attrs
-        | {key: first.encoding[key] for key in GEOREFERENCE if key in first.encoding}
-    )
-    return stacked, np.array([rounding_of(values.dtype) for values in variables.values()])
+def features_in(
+    dataset: xr.Dataset, sides: Sequence[Any], fitted: Sequence[str] | None, feature_dim: Any
+) -> tuple[xr.DataArray, Array | None]:
+    """The features as one array. If it stacks variables along `STACKED_DIM`, also each one's rounding."""
+    taken = {getattr(side, "name", None) for side in sides}
+    taken |= {variable.attrs.get("bounds") for variable in dataset.variables.values()}
+    variables = {str(name): array for name, array in dataset.items() if name not in taken}
+    choice = choose_variables(variables, sides[0], fitted, feature_dim)
+    chosen = {name: variables[name] for name in choice.names}
+    first = features = chosen[choice.names[0]]
+    rounding = None
+    if choice.stacked:
+        for name, array in chosen.items():
+            if set(array.dims) != set(first.dims):
+                raise InputError(
+                    f"variable {name!r} has dimensions {array.dims}, but {first.name!r} has {first.dims}."
+                )
+        decoded = {name: array.copy(data=values_of(array, None)) for name, array in chosen.items()}
+        features = xr.Dataset(decoded).to_dataarray(STACKED_DIM)
+        rounding = np.array([rounding_of(array.dtype) for array in decoded.values()])
+    features = features.copy(deep=False)
+    features.attrs = _georeference(dataset) | _georeference(first) | features.attrs
+    mapping = str(features.attrs.get("grid_mapping", "")).replace(":", " ").split()
+    return features.assign_coords({name: dataset[name] for name in mapping if name in variables}), rounding
+
+
+def _georeference(holder: xr.DataArray | xr.Dataset) -> dict[str, Any]:
+    return {str(key): value for key, value in (holder.encoding | holder.attrs).items() if key in GEOREFERENCE}
 
 
 def lazy(array: xr.DataArray) -> xr.DataArray:
@@ -96,8 +94,8 @@ def index_of(array: xr.DataArray, dim: str) -> Array | None:
 
 def samples_of(array: xr.DataArray, dims: tuple[str, ...]) -> Samples:
     others = [name for name, coordinate in array.coords.items() if not set(coordinate.dims) <= set(dims)]
-    attrs = {name: value for name, value in (array.encoding | array.attrs).items() if name in GEOREFERENCE}
-    return Samples(dims, attrs=attrs, xarray_coords=array.coords.to_dataset().drop_vars(others).coords)
+    coords = array.coords.to_dataset().drop_vars(others).coords
+    return Samples(dims, attrs=_georeference(array), xarray_coords=coords)
 
 
 def variables_of(

@@ -1,10 +1,30 @@
 """Where stored data lies, and how to open it."""
 
+import os
+import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
-from dask_lda.storage.folder import redact
+import zarr
+from zarr.abc.store import Store
+from zarr.storage import StorePath
+
+from dask_lda.core.selection import require_choice
+from dask_lda.errors import InputError
+from dask_lda.storage.folder import open_folder, redact
+from dask_lda.storage.stored_array import open_node
+
+FORMATS = {
+    "zarr": r"\.zarr",
+    "parquet": r"\.(parquet|parq|pq)",
+    "csv": r"\.(csv|tsv|tab|txt)(\.(gz|bz2|xz))?",
+    "excel": r"\.(xlsx|xlsm|xlsb|xls|ods)",
+}
+
+
+def as_names(names: str | Sequence[str] | None) -> list[str]:
+    return [names] if isinstance(names, str) else [] if names is None else [str(name) for name in names]
 
 
 @dataclass(frozen=True, repr=False)
@@ -13,20 +33,68 @@ class Input:
 
     Parameters
     ----------
-    location : path, URL, zarr store or zarr group
-    features : the name of the feature array (default "X"), or several names of one feature each
+    location : path or URL of a zarr store, a table or a folder of Parquet files; or a zarr store or group
+    features : the array or columns that hold the features (default: "X", or all the others)
     keep : arrays or columns to carry into an output beside the results
+    exclude : arrays or columns that are not features
     storage_options : for fsspec, such as an endpoint or credentials
+    format : "zarr", "parquet", "csv" or "excel", where the name does not tell
+    sheet : the sheet of a workbook that has several
+    header, skip_rows : whether a CSV file or a sheet has a header, and how many lines lie above the table
+    delimiter, decimal, encoding : of a CSV file (default: found, found, and UTF-8)
+    text_labels : read labels as text even if the first ones are whole numbers
+    multiline : quoted values may hold line breaks, though the first rows show none
     """
 
     location: Any
     features: str | Sequence[str] | None = None
-    keep: Sequence[str] = ()
-    storage_options: dict[str, Any] | None = field(default=None, kw_only=True)
+    keep: str | Sequence[str] = ()
+    _: KW_ONLY
+    exclude: str | Sequence[str] = ()
+    storage_options: dict[str, Any] | None = None
+    format: str | None = None
+    sheet: str | None = None
+    header: bool | None = None
+    skip_rows: int | None = None
+    delimiter: str | None = None
+    decimal: str | None = None
+    encoding: str | None = None
+    text_labels: bool = False
+    multiline: bool = False
+
+    def __post_init__(self) -> None:
+        if self.format is not None:
+            require_choice("format", self.format, *FORMATS)
+        if self.skip_rows is not None and (not isinstance(self.skip_rows, int) or self.skip_rows < 0):
+            raise InputError(f"skip_rows is {self.skip_rows!r}, but must be a whole number, at least 0.")
 
     @property
     def feature_list(self) -> list[str] | None:
-        return [self.features] if isinstance(self.features, str) else list(self.features or ()) or None
+        return as_names(self.features) or None
 
     def __repr__(self) -> str:
         return redact(f"Input({str(self.location)!r}, features={self.features!r})")
+
+
+LOCATIONS = (str, os.PathLike, Store, StorePath, zarr.Group, Input)
+
+
+def is_address(name: str) -> bool:
+    """Whether a text is a path or URL, and not the name of a column."""
+    return "/" in name or name.endswith(".zarr")
+
+
+def format_of(path: Any) -> str | None:
+    """What the name of a path or URL says that it holds."""
+    if not isinstance(path, str | os.PathLike):
+        return None
+    name = str(os.fspath(path)).lower()
+    name = (name.partition("?")[0] if "://" in name else name).rstrip("/")
+    return next((kind for kind, ending in FORMATS.items() if re.search(f"{ending}$", name)), None)
+
+
+def may_be_table(location: Input) -> bool:
+    path, kind = location.location, location.format or format_of(location.location)
+    if kind == "zarr" or not isinstance(path, str | os.PathLike):
+        return False
+    return kind is not None or open_node(open_folder(path, location.storage_options)) is None

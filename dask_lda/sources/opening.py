@@ -1,8 +1,5 @@
 """From whatever the user passed to a `Source`."""
 
-import math
-import os
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,27 +8,25 @@ import dask.array as da
 import numpy as np
 import scipy.sparse
 import zarr
-from zarr.abc.store import Store
-from zarr.storage import StorePath
 
 from dask_lda.core.arrays import Array
 from dask_lda.core.selection import InputOptions
 from dask_lda.core.statistics import columns_named
 from dask_lda.errors import InputError
 from dask_lda.sources.alignment import align, find_feature_axis
-from dask_lda.sources.base import Samples, Source
-from dask_lda.sources.columns import Column, DaskColumn, MemoryColumn, StoredColumn
+from dask_lda.sources.array_columns import array_column, is_frame, is_xarray, side_column
+from dask_lda.sources.base import ROLES, Samples, Source
+from dask_lda.sources.columns import Column, StoredColumn
 from dask_lda.sources.feature_blocks import without_axis
+from dask_lda.sources.feature_variables import Choice, choose_variables
 from dask_lda.sources.grid import GridSource
-from dask_lda.sources.location import Input
-from dask_lda.sources.opened_stores import untouched_store
-from dask_lda.sources.partitioned import UnsizedArraySource
+from dask_lda.sources.location import LOCATIONS, Input, as_names, is_address, may_be_table
+from dask_lda.sources.partitioned import UnsizedArraySource, is_unsized, with_known_sizes
 from dask_lda.sources.zarr_input import ZarrInput, stored_column, stored_samples
 from dask_lda.storage.folder import open_folder
 from dask_lda.storage.stored_array import StoredArray
 
-ROLES = ("labels", "weights", "groups")
-LOCATIONS = (str, os.PathLike, Store, StorePath, zarr.Group, Input)
+__all__ = ["LOCATIONS", "Request", "open_source"]
 
 
 @dataclass(frozen=True)
@@ -48,31 +43,54 @@ class Request:
     feature_names: tuple[str, ...] | None = None
     feature_dim: str | None = None
 
+    def with_sides(self, sides: Any) -> "Request":
+        return replace(self, sides=tuple(sides))
+
+    @property
+    def known_dim(self) -> Any:
+        return self.feature_dim if self.options.feature_dim is None else self.options.feature_dim
+
 
 def open_source(features: Any, request: Request) -> Source:
+    names = rounding = None
+    if is_frame(features):
+        from dask_lda.sources.frames import frame_arrays
+
+        frame = frame_arrays(features, request.sides, request.feature_names)
+        features, names, rounding = frame.features, frame.names, frame.rounding
+        request = replace(request, sides=frame.sides, options=replace(request.options, feature_dim=None))
+    if any(map(is_frame, request.sides)):
+        from dask_lda.sources.frames import series_values
+
+        request = request.with_sides(
+            series_values(side) if is_frame(side) else side for side in request.sides
+        )
+    if any(map(is_unsized, (features, *request.sides))):
+        return _open_unsized(features, request, names, rounding)
+    return _open_sized(features, request, names, rounding)
+
+
+def _open_sized(
+    features: Any, request: Request, names: tuple[str, ...] | None, rounding: Array | None
+) -> Source:
     if isinstance(features, LOCATIONS):
         return _open_location(features if isinstance(features, Input) else Input(features), request)
-    if _is_xarray(features):
+    if is_xarray(features):
         return _open_xarray(features, request)
-    if any(_is_unsized(array) for array in (features, *request.sides)):
-        return _open_unsized(features, request)
     if not isinstance(features, np.ndarray | da.Array | zarr.Array) or features.dtype.kind == "O":
         features = _as_numbers(features)
-    return open_columns([_column(features, "features", request)], request)
+    return open_columns([_feature_column(features, request)], request, names=names, rounding=rounding)
 
 
-def _is_xarray(value: Any) -> bool:
-    xarray = sys.modules.get("xarray")
-    return xarray is not None and isinstance(value, xarray.DataArray | xarray.Dataset)
-
-
-def _is_unsized(value: Any) -> bool:
-    return isinstance(value, da.Array) and any(map(math.isnan, value.shape))
+def _feature_column(features: Any, request: Request) -> Column:
+    return array_column(features, "features", request.options, for_reduction=request.sides[0] is not None)
 
 
 def _as_numbers(features: Any) -> Any:
     if scipy.sparse.issparse(features):
         return features.tocsr()
+    if isinstance(features, da.Array):
+        raise InputError("the features have type object, but must be numbers. Convert them with astype.")
     try:
         values = np.asarray(features)
         return values.astype(float) if values.dtype.kind == "O" else values
@@ -81,72 +99,108 @@ def _as_numbers(features: Any) -> Any:
 
 
 def _open_location(location: Input, request: Request) -> Source:
+    if not may_be_table(location) or (table := _table_at(location)) is None:
+        return _open_zarr(location, request)
+    from dask_lda.sources.table_opening import lay_out, side_name
+    from dask_lda.sources.table_source import TableSource
+
+    inside = [
+        side_name(table, side)
+        if isinstance(side, str) and (side in table.types or not is_address(side))
+        else None
+        for side in request.sides
+    ]
+    layout, rounding = lay_out(table, location, inside, request.options, request.feature_names)
+    outside = [
+        None if side is None or name is not None else side_column(side, role, (), request.options)
+        for side, name, role in zip(request.sides, inside, ROLES, strict=True)
+    ]
+    source = TableSource(table, layout, rounding, outside, as_names(location.keep))
+    source.folders = (open_folder(location.location, location.storage_options),)
+    source.folders += tuple(side.source.array.folder for side in outside if isinstance(side, StoredColumn))
+    return source
+
+
+def _table_at(location: Input) -> Any:
+    from dask_lda.sources.table_opening import open_table
+
+    return open_table(location)
+
+
+def _open_zarr(location: Input, request: Request) -> Source:
     group, options = ZarrInput(location.location, location.storage_options), request.options
 
     def named(name: str, role: str) -> StoredColumn:
         return stored_column(group.array(name), f"{role} {name!r}", options)
 
-    sides: Any = [
-        named(side, role) if isinstance(side, str) else side
-        for side, role in zip(request.sides, ROLES, strict=True)
-    ]
-    names = location.feature_list
-    if (
-        names is None
-        and request.feature_names
-        and request.feature_dim is None
-        and group.has(request.feature_names[0])
-    ):
-        names = list(request.feature_names)
-    request, keep = replace(request, sides=tuple(sides)), [group.array(name) for name in location.keep]
-    if names is not None and len(names) > 1:
-        source = open_columns([named(name, "feature") for name in names], request, names=names, keep=keep)
+    given = request.sides
+    request = request.with_sides(
+        named(side, role) if isinstance(side, str) else side for side, role in zip(given, ROLES, strict=True)
+    )
+    labels = request.sides[0]
+    if isinstance(given[0], str) and labels.dims == (given[0],) == ("y",):
+        raise InputError(
+            f"'y' in {group.folder} is a coordinate, not the labels. Name the labels with y= (--labels)."
+        )
+    keep = [group.array(name) for name in as_names(location.keep)]
+    aside = [side for side in given if isinstance(side, str)] + as_names(location.keep)
+    choice = _choose_arrays(group, location, request, aside + as_names(location.exclude))
+    if choice.stacked:
+        columns = [named(name, "feature") for name in choice.names]
+        source = open_columns(columns, request, names=choice.names, keep=keep, stacked=True)
     else:
-        array = group.main_array(names[0] if names else None, "X")
+        array = group.main_array(choice.names[0] if choice.names else None, "X")
         name = f"features {array.folder.address.rpartition('/')[2]!r}"
         source = open_columns([stored_column(array, name, options)], request, keep=keep)
     source.folders += (group.folder,)
     return source
 
 
+def _choose_arrays(group: ZarrInput, location: Input, request: Request, aside: Sequence[str]) -> Choice:
+    fitted, names = request.feature_names, location.feature_list
+    if names is not None:
+        return Choice(names, stacked=len(names) > 1 or len(group.array(names[0]).shape) == 1)
+    if group.is_group and fitted and request.feature_dim is None and group.has(fitted[0]):
+        return Choice(list(fitted), stacked=True)
+    if group.is_group and not group.has("X"):
+        variables = {name: array for name, array in group.variables().items() if name not in aside}
+        if variables:
+            return choose_variables(variables, request.sides[0], fitted, request.known_dim)
+    return Choice([], stacked=False)
+
+
 def _open_xarray(features: Any, request: Request) -> Source:
     from dask_lda.sources import labelled
 
-    sides: Any = [
+    request = request.with_sides(
         labelled.member(features, side) if isinstance(side, str) else side for side in request.sides
-    ]
+    )
     rounding = None
     if hasattr(features, "data_vars"):
-        features, rounding = labelled.stack_variables(features, request.sides, request.feature_names)
-        if len(rounding) == 1 and not _spans(
-            sides[0], features.ndim - 1
-        ):  # the one variable is the feature array
-            features, rounding = features.isel(variable=0, drop=True), None
-        else:
-            request = replace(request, options=replace(request.options, feature_dim="variable"))
-    request = replace(request, sides=tuple(sides))
-    source = open_columns([_column(features, "features", request)], request, rounding=rounding)
+        features, rounding = labelled.features_in(
+            features, request.sides, request.feature_names, request.known_dim
+        )
+    if rounding is not None:
+        request = replace(request, options=replace(request.options, feature_dim=labelled.STACKED_DIM))
+    source = open_columns([_feature_column(features, request)], request, rounding=rounding)
     source.samples = labelled.samples_of(features, source.samples.dims)
+    if rounding is not None:
+        source.feature_dim = None  # as for the same variables in a store
     return source
 
 
-def _spans(labels: Any, n_dims: int) -> bool:
-    return n_dims == 1 or (labels is not None and np.ndim(labels) == n_dims)
-
-
-def _open_unsized(features: Any, request: Request) -> Source:
+def _open_unsized(
+    features: Any, request: Request, names: tuple[str, ...] | None, rounding: Array | None
+) -> Source:
     def sized() -> Source:
-        known = [
-            array.copy().compute_chunk_sizes() if _is_unsized(array) else array
-            for array in (features, *request.sides)
-        ]
-        return open_source(known[0], replace(request, sides=tuple(known[1:])))
+        known, *sides = with_known_sizes([features, *request.sides])
+        return _open_sized(known, request.with_sides(sides), names, rounding)
 
-    in_rows = _is_unsized(features) and features.ndim == 2 and not math.isnan(features.shape[1])
+    in_rows = is_unsized(features) and features.ndim == 2 and features.shape[1] > 0
     if in_rows and request.options.feature_dim is None and features.dtype.kind in "biuf":
         given = [side for side in request.sides if side is not None]
-        if all(_is_unsized(side) and side.numblocks == features.numblocks[:1] for side in given):
-            return UnsizedArraySource(features, request.sides, request.options, sized)
+        if all(is_unsized(side) and side.numblocks == features.numblocks[:1] for side in given):
+            return UnsizedArraySource(features, request.sides, request.options, sized, names, rounding)
     return sized()
 
 
@@ -157,14 +211,16 @@ def open_columns(
     names: Sequence[str] | None = None,
     rounding: Array | None = None,
     keep: Sequence[StoredArray] = (),
+    stacked: bool = False,
 ) -> Source:
+    """One column with a feature axis or, if `stacked`, columns of one feature each."""
     first, options = features[0], request.options
     sides = [
-        None if side is None else _side(side, role, first, request)
+        None if side is None else side_column(side, role, first.shape, options)
         for side, role in zip(request.sides, ROLES, strict=True)
     ]
     axis = None
-    if len(features) == 1:
+    if not stacked:
         axis = find_feature_axis(first, sides[0], options.feature_dim, request.feature_dim)
         if names is None and first.dims and (index := first.index(first.dims[axis])) is not None:
             names = index.astype(str).tolist()
@@ -192,61 +248,3 @@ def open_columns(
         order=order,
         rounding=rounding,
     )
-
-
-def _side(values: Any, role: str, features: Column, request: Request) -> Column:
-    if isinstance(values, Column):
-        return values
-    if isinstance(values, LOCATIONS):
-        if isinstance(values, str) and "/" not in values and not values.endswith(".zarr"):
-            raise InputError(
-                f"the {role} are given by name, {values!r}, but the features have no named parts."
-            )
-        location = values if isinstance(values, Input) else Input(values)
-        names = location.feature_list
-        array = ZarrInput(location.location, location.storage_options).main_array(
-            names[0] if names else None, "y"
-        )
-        return stored_column(array, role, request.options)
-    if role == "weights" and np.isscalar(values):
-        values = np.broadcast_to(values, features.shape[:-1])
-    if not isinstance(values, np.ndarray | da.Array | zarr.Array) and not _is_xarray(values):
-        plain = np.asarray(values)
-        mixed = (
-            plain.dtype.kind == "U"
-            and isinstance(values, list)
-            and not all(isinstance(v, str) for v in values)
-        )
-        values = np.array(values, object) if mixed else plain  # NumPy would make NaN the text "nan"
-    if role == "labels" and len(features.shape) == 2 and values.shape[1:] == (1,):
-        from sklearn.utils.validation import column_or_1d
-
-        column_or_1d(np.zeros((1, 1)), warn=True)  # scikit-learn's own warning about a column vector
-        values = values[:, 0]
-    return _column(values, role, request)
-
-
-def _column(values: Any, name: str, request: Request) -> Column:
-    options = request.options
-    if _is_xarray(values):
-        from dask_lda.sources import labelled
-
-        data = labelled.values_of(values, options.ignore_label if name == "labels" else None)
-        return replace(
-            _column(data, name if values.name is None else f"{name} {values.name!r}", request),
-            dims=tuple(map(str, values.dims)),
-            index=lambda dim: labelled.index_of(values, dim),
-        )
-    if isinstance(values, zarr.Array):
-        return stored_column(StoredArray(open_folder(values.store_path)), name, options)
-    if isinstance(values, da.Array):
-        # A reduction need not keep to Dask's blocks, so it reads the store by the quicker way.
-        if request.sides[0] is not None and (stored := untouched_store(values)) is not None:
-            array = StoredArray(open_folder(stored.store_path), stored)
-            return replace(
-                stored_column(array, name, replace(options, absent_chunks="fill"), decode=False), dims=None
-            )
-        return DaskColumn(name=name, shape=values.shape, dtype=values.dtype, array=values)
-    values = np.asarray(values) if isinstance(values, np.matrix) else values
-    values = values.astype(object) if values.dtype.kind == "T" else values
-    return MemoryColumn(name=name, shape=values.shape, dtype=values.dtype, values=values)

@@ -1,18 +1,19 @@
 """Rows in partitions whose lengths are not known until they are computed."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import dask.array as da
 import numpy as np
 from dask.task_spec import Task, TaskRef
 
-from dask_lda.core.arrays import rounding_of
+from dask_lda.core.arrays import Array, rounding_of
 from dask_lda.core.rows import Naming, RowBlock
 from dask_lda.core.selection import InputOptions, select_rows
 from dask_lda.errors import InputError
-from dask_lda.sources.base import Plan, Source, Span, SpanSize
+from dask_lda.sources.base import ROLES, Plan, Source, Span, SpanSize
 from dask_lda.sources.feature_blocks import as_rows
 from dask_lda.sources.grid_span import as_weights
 
@@ -23,43 +24,73 @@ class Partition(Span):
 
     options: InputOptions
     naming: Naming
-    first_row: int
     features: Any
     sides: Sequence[Any]
 
     def __iter__(self) -> Iterator[RowBlock]:
         n_rows = self.features.shape[0]
-        for role, side in zip(("labels", "weights", "groups"), self.sides, strict=True):
+        for role, side in zip(ROLES, self.sides, strict=True):
             if side is not None and side.shape != (n_rows,):
                 raise InputError(
                     f"{self.naming.part or 'a partition'} has {n_rows:,} rows of features but "
                     f"{len(side):,} {role}. Were they filtered alike? If so, call compute_chunk_sizes()."
                 )
         labels, weights, groups = self.sides
-        positions = range(self.first_row, self.first_row + n_rows)
+        positions = range(n_rows)
         block = RowBlock(
             as_rows(self.features, 1), positions, labels, as_weights(weights), groups, self.naming
         )
         yield select_rows(block, self.options)
 
 
-def _partition(options: InputOptions, number: int, features: Any, *sides: Any) -> Partition:
-    return Partition(options, Naming(part=f"block {number}"), 0, features, sides)
+def _partition(options: InputOptions, naming: Naming, features: Any, *sides: Any) -> Partition:
+    return Partition(options, naming, features, sides)
+
+
+def is_unsized(value: Any) -> bool:
+    return isinstance(value, da.Array) and any(map(math.isnan, value.shape))
+
+
+def with_known_sizes(values: Sequence[Any]) -> list[Any]:
+    """Find the chunk sizes of those that are unsized Dask arrays, in one pass for them all."""
+    unsized = [array for array in values if is_unsized(array)]
+    shapes = [
+        array.map_blocks(_block_shape, chunks=(1,) * array.ndim, dtype=object, meta=np.empty(0, object))
+        for array in unsized
+    ]
+    sized = {}
+    for array, found in zip(unsized, da.compute(*shapes, optimize_graph=False), strict=True):
+        chunks = [
+            tuple(shape[axis] for shape in np.moveaxis(found, axis, 0).reshape(found.shape[axis], -1)[:, 0])
+            for axis in range(array.ndim)
+        ]
+        sized[id(array)] = da.Array(array.dask, array.name, chunks, meta=array._meta)
+    return [sized.get(id(value), value) for value in values]
+
+
+def _block_shape(block: Any) -> Array:
+    shape = np.empty((1,) * block.ndim, object)
+    shape.flat[0] = block.shape
+    return shape
 
 
 class UnsizedArraySource(Source):
     """A 2-D Dask array of unknown chunk sizes, as filtering gives, and sides cut in the same places."""
 
-    def __init__(self, features: Any, sides: Sequence[Any], options: InputOptions, sized: Any) -> None:
+    def __init__(
+        self,
+        features: Any,
+        sides: Sequence[Any],
+        options: InputOptions,
+        sized: Callable[[], Source],
+        names: tuple[str, ...] | None,
+        rounding: Array | None,
+    ) -> None:
         """`sized` opens the same input once its chunk sizes have been computed."""
-        self._features, self._sides, self._options, self._sized = (
-            features.rechunk({1: -1}),
-            sides,
-            options,
-            sized,
-        )
-        self.dtype = features.dtype
-        self.rounding = np.full(features.shape[1], rounding_of(features.dtype))
+        self._features, self._sides = features.rechunk({1: -1}), sides
+        self._options, self._sized = options, sized
+        self.dtype, self.feature_names = features.dtype, names
+        self.rounding = np.full(features.shape[1], rounding_of(self.dtype)) if rounding is None else rounding
 
     def plan(self, size: SpanSize) -> Plan:
         features, sides = self._features, self._sides
@@ -68,7 +99,7 @@ class UnsizedArraySource(Source):
                 None,
                 _partition,
                 self._options,
-                number,
+                Naming((), self.feature_names, f"block {number}"),
                 TaskRef((features.name, number, 0)),
                 *(None if side is None else TaskRef((side.name, number)) for side in sides),
             )
@@ -78,5 +109,4 @@ class UnsizedArraySource(Source):
         return Plan(spans, ((math.nan,) * len(spans),), 0, dependencies=dependencies)
 
     def numbered(self) -> Source:
-        source: Source = self._sized()
-        return source
+        return self._sized()

@@ -3,12 +3,15 @@
 import functools
 import os
 import uuid
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import dask.array as da
 import zarr
 from dask.task_spec import Task
+from zarr.abc.store import Store
+from zarr.core.sync import sync
+from zarr.storage import StorePath
 
 from dask_lda.core.arrays import Array
 from dask_lda.core.selection import InputOptions
@@ -18,7 +21,7 @@ from dask_lda.sources.columns import Decoded, StoredColumn
 from dask_lda.sources.packing import Packing
 from dask_lda.storage.folder import Folder, LocalFolder, open_folder
 from dask_lda.storage.regions import Grid, Region
-from dask_lda.storage.stored_array import StoredArray, open_node
+from dask_lda.storage.stored_array import NODE_FILES, StoredArray, open_node
 from dask_lda.storage.variables import Variable
 
 GEOREFERENCE = ("grid_mapping", "crs", "transform", "crs_wkt", "spatial_ref", "AREA_OR_POINT", "_CRS")
@@ -37,7 +40,8 @@ def stored_column(array: StoredArray, name: str, options: InputOptions, decode: 
             return values
         import xarray as xr
 
-        times: Array = xr.decode_cf(xr.Dataset({"t": (dim, values, {"units": node.attrs["units"]})})).t.values
+        encoding = {key: node.attrs[key] for key in ("units", "calendar") if key in node.attrs}
+        times: Array = xr.decode_cf(xr.Dataset({"t": (dim, values, encoding)})).t.values
         return times
 
     return StoredColumn(
@@ -48,6 +52,11 @@ def stored_column(array: StoredArray, name: str, options: InputOptions, decode: 
         index=index,
         source=Decoded(array, packing, options),
     )
+
+
+def _names_in(attrs: Mapping[str, Any], *keys: str) -> list[str]:
+    """The variables that CF attributes refer to."""
+    return " ".join(str(attrs.get(key, "")) for key in keys).replace(":", " ").split()
 
 
 def _sibling(array: StoredArray, name: str) -> "zarr.Array[Any] | None":
@@ -61,6 +70,8 @@ class ZarrInput:
 
     def __init__(self, location: Any, storage_options: dict[str, Any] | None) -> None:
         location = location.store_path if isinstance(location, zarr.Group) else location
+        if isinstance(location, Store):  # some, such as a ZipStore, do not open themselves on a read
+            location = sync(StorePath.open(location, ""))
         self._storage_options = storage_options
         self.folder = open_folder(location, storage_options)
         self._node = open_node(self.folder)
@@ -77,8 +88,29 @@ class ZarrInput:
             return {".": StoredArray(self.folder, self._node)}
         return {name: StoredArray(self.folder / name) for name in _array_names(self.folder)}
 
+    @property
+    def is_group(self) -> bool:
+        return isinstance(self._node, zarr.Group)
+
     def has(self, name: str) -> bool:
         return isinstance(open_node(self.folder / name), zarr.Array)
+
+    def variables(self) -> dict[str, StoredArray]:
+        """The arrays in the group that have named dimensions, and that are not coordinates."""
+        nodes = {
+            name: open_node(self.folder / name) for name in self.folder.names() if name not in NODE_FILES
+        }
+        arrays = {
+            name: StoredArray(self.folder / name, node)
+            for name, node in nodes.items()
+            if isinstance(node, zarr.Array)
+        }
+        coordinates = {
+            name
+            for array in arrays.values()
+            for name in (*(array.dims or ()), *_names_in(array.attrs, "coordinates", "bounds"))
+        }
+        return {name: array for name, array in arrays.items() if array.dims and name not in coordinates}
 
     def main_array(self, name: str | None, default: str) -> StoredArray:
         if isinstance(self._node, zarr.Array) and name is None:
@@ -118,7 +150,9 @@ def stored_samples(
     array: StoredArray, dims: tuple[str, ...], shape: tuple[int, ...], keep: Sequence[StoredArray]
 ) -> Samples:
     """The coordinates that lie beside the features, to be copied as they are stored."""
-    attrs = {name: array.attrs[name] for name in GEOREFERENCE if name in array.attrs}
+    group = None if array.folder.parent is None or not array.dims else open_node(array.folder.parent)
+    inherited = {**(group.attrs if group is not None else {}), **array.attrs}
+    attrs = {name: inherited[name] for name in GEOREFERENCE if name in inherited}
     sizes = dict(zip(dims, shape, strict=True))
 
     def fitted(other: StoredArray) -> Variable | None:
@@ -130,8 +164,11 @@ def stored_samples(
             for name, value in other.attrs.items()
             if name not in ("_ARRAY_DIMENSIONS", "coordinates")
         }
-        lazy = _as_dask(other)
-        return Variable(own_dims, lazy, own_attrs)
+        # Format 2 keeps xarray's no-data mark as its fill value, and format 3 among the attributes.
+        marked = other.metadata["zarr_format"] == 2 and other.dims and other.dtype.kind in "iuf"
+        if marked and other.fill_value and other.fill_value == other.fill_value:
+            own_attrs.setdefault("missing_value", other.fill_value)
+        return Variable(own_dims, _as_dask(other), own_attrs)
 
     kept = {}
     for other in keep:
@@ -142,11 +179,9 @@ def stored_samples(
         kept[other.folder.address.rpartition("/")[2]] = variable
 
     def coordinates() -> dict[str, Variable]:
-        listed = f"{array.attrs.get('coordinates', '')} {array.attrs.get('grid_mapping', '')}".replace(
-            ":", " "
-        )
+        listed = _names_in(array.attrs, "coordinates", "grid_mapping")
         found = {}
-        for name in (*(dims if array.dims else ()), *listed.split()):
+        for name in (*(dims if array.dims else ()), *listed):
             node = _sibling(array, name)
             if node is not None and (variable := fitted(StoredArray(open_folder(node.store_path), node))):
                 found[name] = variable

@@ -1,0 +1,163 @@
+"""A table as a source: its pieces, joined or cut into spans."""
+
+import bisect
+import itertools
+import math
+import uuid
+from collections.abc import Sequence
+from typing import Any
+
+import pyarrow as pa
+from dask.task_spec import DataNode, GraphNode, Task, TaskRef
+
+from dask_lda.core.arrays import Array
+from dask_lda.errors import InputError
+from dask_lda.sources.alignment import align
+from dask_lda.sources.base import MiB, Plan, Samples, Source, SpanSize
+from dask_lda.sources.columns import Column, DaskColumn, MemoryColumn
+from dask_lda.sources.grid import side_nodes
+from dask_lda.sources.kept_columns import kept_variables, read_kept
+from dask_lda.sources.table import Piece, Table
+from dask_lda.sources.table_span import Run, TableLayout, TableSpan
+from dask_lda.storage.digest import digest
+from dask_lda.storage.variables import Variable
+
+BATCH_MEMORY = 64 * MiB
+COORDINATE_ROWS = 2**20
+
+
+def _count(piece: Piece) -> int:
+    return sum(len(batch) for batch in piece.batches([], 1))
+
+
+def count_rows(pieces: Sequence[Piece]) -> int:
+    """The number of rows. Pieces that do not know theirs are read once, and then do."""
+    from dask_lda.engine.scheduling import Scheduler
+
+    if unknown := [piece for piece in pieces if piece.n_rows is None]:
+        name = f"count-rows-{uuid.uuid4().hex}"
+        layer = {(name, i): Task((name, i), _count, piece) for i, piece in enumerate(unknown)}
+        counts = Scheduler.current(len(unknown) == 1).run(layer, [*layer], (), [*layer], "counting rows")
+        for piece, count in zip(unknown, counts, strict=True):
+            piece.n_rows = count
+    return sum(piece.n_rows or 0 for piece in pieces)
+
+
+class TableSource(Source):
+    """`sides` are the labels, weights and groups that were given apart from the table."""
+
+    def __init__(
+        self,
+        table: Table,
+        layout: TableLayout,
+        rounding: Array,
+        sides: Sequence[Column | None],
+        keep: Sequence[str],
+    ) -> None:
+        self._table, self._layout, self._sides = table, layout, sides
+        self.kept = pa.schema([(name, table.kept_type(name)) for name in keep])
+        self.dtype, self.rounding = layout.dtype, rounding
+        self.feature_names = layout.naming.feature_names
+        self.samples = Samples(coordinates=self._coordinates)
+        self._is_labelled = layout.sides[0] is not None or sides[0] is not None
+        self._edges: list[int] | None = None
+        given = [side for side in sides if side is not None]
+        if given or not self._is_labelled or all(piece.n_rows is not None for piece in table.pieces):
+            self.numbered()
+        for side in given:
+            if not side.shape:
+                raise InputError(f"the {side.name} of a table must be a column, or one value for each row.")
+            rows = MemoryColumn(name=table.name, shape=(self.n_rows or 0,), dtype=self.dtype, values=None)
+            align(side, rows, None)
+
+    def numbered(self) -> Source:
+        pieces = self._table.pieces
+        self.n_rows = count_rows(pieces)
+        self._edges = [0, *itertools.accumulate(piece.n_rows or 0 for piece in pieces)]
+        return self
+
+    def plan(self, size: SpanSize) -> Plan:
+        spans = self._spans(size)
+        sizes = [sum(run.n_rows for run in runs) if self._edges else math.nan for runs in spans]
+        regions = [(slice(*pair),) for pair in itertools.pairwise(itertools.accumulate(sizes, initial=0))]
+        name: Any = f"table-layout-{uuid.uuid4().hex}"
+        shared: dict[Any, GraphNode] = {name: DataNode(name, self._layout)}
+        sides = [
+            [None] * len(spans) if side is None else side_nodes(side, regions, shared) for side in self._sides
+        ]
+        nodes = [
+            Task(None, TableSpan, TaskRef(name), DataNode(None, runs), *parts)
+            for runs, *parts in zip(spans, *sides, strict=True)
+        ]
+        dependencies = [side.array for side in self._sides if isinstance(side, DaskColumn)]
+        return Plan(
+            nodes,
+            (tuple(sizes),),
+            BATCH_MEMORY,
+            shared,
+            dependencies,
+            lambda: self._identities(spans, regions),
+        )
+
+    def _spans(self, size: SpanSize) -> list[list[Run]]:
+        """Spans that are to be reused stay within a file, so that a new file moves none of them."""
+        runs = [
+            Run(piece, self._edges[i] if self._edges else None) for i, piece in enumerate(self._table.pieces)
+        ]
+        runs = [run for run in runs if run.piece.n_rows != 0]
+        spans = []
+        for _, of_file in itertools.groupby(runs, lambda run: size.threads or run.piece.file):
+            group = list(of_file)
+            rows = sum(run.n_rows for run in group) / len(group)
+            step = size.units(len(group), rows * self._layout.row_bytes or group[0].piece.n_bytes, rows)
+            spans += [group[start : start + step] for start in range(0, len(group), step)]
+        if self._is_labelled:
+            return spans
+        return [part for runs in spans for part in self._within(runs, int(max(1, size.most_rows)))]
+
+    def _within(self, runs: list[Run], most_rows: int) -> list[list[Run]]:
+        """Cut a span whose results would be too large, though its pieces are then decoded again."""
+        first = runs[0].offset or 0
+        stop = first + sum(run.n_rows for run in runs)
+        return [self._runs(start, min(start + most_rows, stop)) for start in range(first, stop, most_rows)]
+
+    def _runs(self, start: int, stop: int) -> list[Run]:
+        edges = self._edges
+        assert edges is not None
+        return [
+            Run(self._table.pieces[i], edges[i], max(0, start - edges[i]), min(stop, edges[i + 1]) - edges[i])
+            for i in range(bisect.bisect_right(edges, start) - 1, bisect.bisect_left(edges, stop))
+            if edges[i] < edges[i + 1]
+        ]
+
+    def _identities(self, spans: Sequence[Sequence[Run]], regions: Sequence[Any]) -> list[str] | None:
+        layout = self._layout
+        settings = (repr(layout.options), repr(layout.conversion), layout.dtype.str, layout.sides)
+        common = digest(settings, list(layout.features.items()), layout.order, self.rounding)
+        versions = {str(file): file.version for file in self._table.place.files()}  # as they are now
+        if None in versions.values():
+            return None
+        parts: list[Any] = [
+            [
+                [(run.piece.identity(), versions.get(run.piece.file), run.start, run.stop) for run in runs]
+                for runs in spans
+            ]
+        ]
+        parts += [side.identities(regions) for side in self._sides if side is not None]
+        if None in parts:
+            return None
+        if len(parts) > 1:  # else the rows give the same wherever they lie in the table
+            parts.append([(region[0].start, [side is None for side in self._sides]) for region in regions])
+        return [digest(common, *span) for span in zip(*parts, strict=True)]
+
+    def kept_nodes(self, sizes: Sequence[int]) -> list[Task]:
+        """For consecutive runs of rows of these sizes, tasks that give the kept columns as an Arrow table."""
+        edges = itertools.pairwise([0, *itertools.accumulate(sizes)])
+        return [Task(None, read_kept, DataNode(None, self._runs(*pair)), self.kept) for pair in edges]
+
+    def _coordinates(self) -> dict[str, Variable]:
+        if not len(self.kept):
+            return {}
+        spans = self._spans(SpanSize(BATCH_MEMORY, most_rows=COORDINATE_ROWS))
+        sizes = [sum(run.n_rows for run in runs) for runs in spans]
+        return kept_variables(self.kept, self.kept_nodes(sizes), sizes)

@@ -1,0 +1,116 @@
+"""Inside a task: runs of a table's rows, read as row blocks."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from dask_lda.core.arrays import Array
+from dask_lda.core.rows import Naming, RowBlock
+from dask_lda.core.selection import InputOptions, select_rows
+from dask_lda.sources.base import Span
+from dask_lda.sources.columns import Part
+from dask_lda.sources.feature_blocks import Scratch
+from dask_lda.sources.grid_span import as_weights
+from dask_lda.sources.table import Conversion, Piece, as_floats, as_labels, as_vectors
+
+
+@dataclass(frozen=True, repr=False)
+class Run:
+    """Rows of a piece. `offset`, if known, is the number of its first row in the whole table."""
+
+    piece: Piece
+    offset: int | None = None
+    start: int = 0
+    stop: int | None = None
+
+    @property
+    def n_rows(self) -> int:
+        """0 while the piece is uncounted."""
+        return (self.stop or self.piece.n_rows or 0) - self.start
+
+    def batches(self, columns: Sequence[str], row_bytes: int) -> Iterator[tuple[pa.Table, range]]:
+        seen = 0
+        for batch in self.piece.batches(columns, row_bytes):
+            rows = range(seen, seen + len(batch))
+            wanted = range(max(rows.start, self.start), min(rows.stop, self.stop or rows.stop))
+            if wanted:
+                first = (self.offset or 0) + wanted.start
+                yield batch.slice(wanted.start - seen, len(wanted)), range(first, first + len(wanted))
+            seen = rows.stop
+            if self.stop is not None and seen >= self.stop:
+                return
+
+
+@dataclass(frozen=True, repr=False)
+class TableLayout:
+    """What all the spans of a table have in common.
+
+    features : each feature column, with its length if it holds lists
+    sides : the columns of the labels, weights and groups, where those are in the table
+    order : the features to take, if not all as they stand
+    """
+
+    features: Mapping[str, int | None]
+    sides: Sequence[str | None]
+    order: Array | None
+    dtype: np.dtype[Any]
+    conversion: Conversion
+    options: InputOptions
+    naming: Naming
+
+    @property
+    def width(self) -> int:
+        return sum(width or 1 for width in self.features.values())
+
+    @property
+    def row_bytes(self) -> int:
+        return self.width * self.dtype.itemsize
+
+
+@dataclass(frozen=True, repr=False)
+class TableSpan(Span):
+    """`labels`, `weights` and `groups` are those that were given apart from the table."""
+
+    layout: TableLayout
+    runs: Sequence[Run]
+    labels: Part | None
+    weights: Part | None
+    groups: Part | None
+
+    def __iter__(self) -> Iterator[RowBlock]:
+        layout = self.layout
+        columns = list(dict.fromkeys([*layout.features, *filter(None, layout.sides)]))
+        with Scratch.borrowed() as scratch:
+            for run in self.runs:
+                naming = replace(layout.naming, part=run.piece.name) if run.offset is None else layout.naming
+                for batch, positions in run.batches(columns, layout.row_bytes):
+                    features = self._features(batch, naming, positions, scratch)
+                    labels, weights, groups = self._sides(batch, naming, positions)
+                    block = RowBlock(features, positions, labels, as_weights(weights), groups, naming)
+                    yield select_rows(block, layout.options)
+
+    def _features(self, batch: pa.Table, naming: Naming, positions: range, scratch: Scratch) -> Array:
+        layout, parts = self.layout, []
+        for name, width in layout.features.items():
+            if width is None:
+                parts.append(as_floats(layout.conversion.numbers(batch[name], name, naming, positions))[None])
+            else:
+                parts.append(as_vectors(batch[name], width, name, naming, positions).T)
+        if len(parts) == 1:
+            columns = parts[0].astype(layout.dtype, copy=False)
+        else:
+            columns = np.concatenate(parts, out=scratch.array((layout.width, len(batch)), layout.dtype))
+        return (columns if layout.order is None else columns[layout.order]).T
+
+    def _sides(self, batch: pa.Table, naming: Naming, positions: range) -> Iterator[Any]:
+        conversion = self.layout.conversion
+        converters = (conversion.labels, conversion.numbers, conversion.labels)
+        parts = (self.labels, self.weights, self.groups)
+        for name, part, convert in zip(self.layout.sides, parts, converters, strict=True):
+            if part is not None:
+                yield part.values[positions.start - part.region[0].start :][: len(positions)]
+            else:
+                yield None if name is None else as_labels(convert(batch[name], name, naming, positions))

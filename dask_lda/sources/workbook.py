@@ -1,0 +1,71 @@
+"""Excel and OpenDocument workbooks. A sheet is small, so it is read whole."""
+
+import datetime
+import functools
+import io
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+
+from dask_lda.errors import DamagedStoreError, InputError
+from dask_lda.sources.cells import cell_table, find_header, without_blank_rows
+from dask_lda.sources.files import StoredFile
+from dask_lda.sources.location import Input
+from dask_lda.sources.table import Piece, Table
+
+
+@dataclass(repr=False)
+class Sheet(Piece):
+    file: str
+    cells: pa.Table
+    version: str
+
+    def __post_init__(self) -> None:
+        self.n_rows, self.n_bytes = len(self.cells), self.cells.nbytes
+
+    def batches(self, columns: Sequence[str], row_bytes: int) -> Iterator[pa.Table]:
+        yield self.cells.select(columns)
+
+    def identity(self) -> str:
+        return self.version
+
+
+def _as_text(cell: Any) -> str:
+    """Text from which the same value is read again, so that sheets and CSV files follow one set of rules."""
+    if isinstance(cell, float) and cell.is_integer() and abs(cell) < 2**53:
+        return str(int(cell))
+    return cell.isoformat() if isinstance(cell, datetime.date | datetime.time) else str(cell)
+
+
+def _read_sheet(file: StoredFile, wanted: str | None) -> tuple[str, list[list[Any]]]:
+    try:
+        import python_calamine
+    except ImportError:
+        raise InputError(f"reading {file} needs an extra: pip install 'dask-lda[excel]'.") from None
+    try:
+        book = python_calamine.CalamineWorkbook.from_filelike(io.BytesIO(file.read(0, file.size)))
+        names = book.sheet_names
+        sheet = functools.partial(book.get_sheet_by_name, load_merged_cells=False)
+        if wanted is None:
+            names = [name for name in names if sheet(name).height] or names[:1]
+        if wanted not in names and (wanted is not None or len(names) > 1):
+            raise InputError(f"{file} has the sheets {names}. Name one of them with sheet (--sheet).")
+        name = wanted or names[0]
+        return name, sheet(name).to_python(skip_empty_area=False)
+    except python_calamine.CalamineError as error:
+        raise DamagedStoreError(f"{file} cannot be read as a workbook: {error}") from None
+
+
+def open_workbook(file: StoredFile, location: Input) -> Table:
+    sheet, values = _read_sheet(file, location.sheet)
+    name, rows = f"sheet {sheet!r} of {file}", [list(map(_as_text, row)) for row in values]
+    header = find_header(rows, location, name)
+    columns = {
+        column: pa.array([row[number] for row in rows[header.first_row :]], pa.string())
+        for number, column in enumerate(header.names)
+    }
+    cells = without_blank_rows(pa.table(columns))
+    piece = Sheet(str(file), cells, file.identity(sheet, header.names, header.first_row))
+    return cell_table(file, name, "excel", header, cells, [piece], location)

@@ -1,0 +1,44 @@
+"""The same data in the shapes that people keep it in."""
+
+from collections import Counter
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from fsspec.implementations.local import LocalFileSystem
+
+from dask_lda import LinearDiscriminantAnalysis
+
+
+def fit(X, y=None, *arguments, **options):
+    return LinearDiscriminantAnalysis(**options).fit(X, y, *arguments)
+
+
+def frame_of(X, y):
+    return pd.DataFrame(X, columns=[f"f{i}" for i in range(X.shape[1])]).assign(y=y)
+
+
+def cube_of(X, y):
+    """600 rows as a scene of 20 × 30 pixels."""
+    return xr.Dataset(
+        {"image": (("y", "x", "band"), X.reshape(20, 30, -1)), "truth": (("y", "x"), y.reshape(20, 30))},
+        {"y": 500.0 - np.arange(20), "x": 10.0 * np.arange(30), "band": 400 + 10 * np.arange(X.shape[1])},
+    )
+
+
+def save(dataset, path, **options):
+    dataset.to_zarr(path, consolidated=False, **options)
+    return path
+
+
+def watch_reads(monkeypatch, fail=lambda: None):
+    """Count the reads of each local file, other than of its end, where a Parquet footer lies."""
+    reads, cat_file = Counter(), LocalFileSystem.cat_file
+
+    def counting(self, path, start=None, end=None, **options):
+        fail()
+        reads[path.rpartition("/")[2]] += end != self.size(path)
+        return cat_file(self, path, start, end, **options)
+
+    monkeypatch.setattr(LocalFileSystem, "cat_file", counting)
+    return reads

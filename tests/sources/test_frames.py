@@ -1,0 +1,96 @@
+import dask
+import dask.dataframe as dd
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+from dask_lda import InputError
+from dask_lda.sources.opening import Request, open_source
+from tests.sources.support import fit, frame_of
+from tests.support import assert_same_model
+
+
+@pytest.fixture
+def frame(data):
+    return frame_of(*data)
+
+
+@pytest.fixture(params=["pandas", "dask"])
+def wrap(request):
+    return lambda frame: dd.from_pandas(frame, 3) if request.param == "dask" else frame
+
+
+def test_columns_are_matched_by_name(frame, wrap, data):
+    model = fit(wrap(frame), "y")
+    assert model.feature_names_in_.tolist() == list(frame)[:-1]
+    scores = model.transform(wrap(frame.iloc[:, ::-1].assign(note="text")))
+    assert isinstance(scores, np.ndarray) == (wrap(frame) is frame)
+    assert_allclose(np.asarray(scores), model.transform(data[0]), atol=1e-12)
+    with pytest.raises(InputError, match=r"\['f1'\] are missing"):
+        model.transform(wrap(frame.drop(columns="f1")))
+
+
+def test_set_output_keeps_the_index(frame):
+    frame.index += 100
+    scores = fit(frame, "y").set_output(transform="pandas").transform(frame)
+    assert scores.index.equals(frame.index)
+
+
+@pytest.mark.parametrize("values", ["a", pd.Timestamp("2020"), pd.Categorical([1] * 600)])
+def test_a_column_that_is_not_numbers_is_named(frame, wrap, values):
+    with pytest.raises(InputError, match="column 'note' has type"):
+        fit(wrap(frame.assign(note=values)), "y")
+
+
+def test_nulls_in_nullable_columns(frame, wrap):
+    frame = frame.assign(f0=frame.f0.round(), f1=frame.f1 > 3)
+    nullable = frame.astype({"f0": "Int32", "f1": "boolean", "f2": "double[pyarrow]", "y": "Int64"})
+    nullable.iloc[0, 0] = nullable.iloc[1, 1] = nullable.iloc[2, 6] = pd.NA
+    with pytest.raises(InputError, match=r"row 0.*feature 'f0' is missing"):
+        fit(wrap(nullable.drop(2)), "y")
+    model = fit(wrap(nullable), "y", missing="drop")
+    assert model.classes_.dtype.kind == "i"
+    assert_same_model(model, fit(frame[3:], "y"))
+
+
+def test_each_column_keeps_its_rounding(frame, wrap):
+    model = fit(wrap(frame.astype({"f0": "f4"})), "y")
+    assert_array_equal(model.statistics_.rounding[:2], [np.finfo("f4").eps, np.finfo("f8").eps])
+    narrow = frame.drop(columns="y").astype("f4")
+    assert model.transform(wrap(narrow)).dtype == "f4"
+
+
+def test_partitions_may_have_different_categories(frame):
+    frame = frame.assign(y=np.array([*"dcba"])[frame.y]).sort_values("y", ignore_index=True)
+    assert_same_model(fit(dd.from_pandas(frame, 5).astype({"y": "category"}), "y"), fit(frame, "y"))
+
+
+def test_shuffled_labels_are_refused(frame):
+    with pytest.raises(InputError, match="different indexes"):
+        fit(frame.drop(columns="y"), frame.y.sample(frac=1, random_state=0))
+
+
+def test_labels_that_were_filtered_otherwise_are_refused(frame):
+    lazy = dd.from_pandas(frame.assign(odd=frame.index % 2), 3)
+    with pytest.raises(InputError, match="different indexes"):
+        fit(lazy[lazy.odd == 0][["f0", "f1"]], lazy[lazy.odd == 1].y)
+
+
+def test_each_partition_is_computed_once(frame):
+    reads = []
+
+    def read(start):
+        reads.append(start)
+        return frame[start : start + 200]
+
+    lazy = dd.from_map(read, [0, 200, 400], meta=frame[:0])
+    with dask.config.set(scheduler="sync"):
+        model = fit(lazy.drop(columns="y"), lazy.y, lazy.y + 1)
+    assert sorted(reads) == [0, 200, 400]
+    assert_same_model(model, fit(frame, "y", frame.y + 1))
+
+
+def test_a_numbered_frame_knows_its_rows(frame):
+    source = open_source(dd.from_pandas(frame, 3), Request(("y", None, "f0"))).numbered()
+    assert (source.n_rows, source.feature_names) == (600, ("f1", "f2", "f3", "f4", "f5"))

@@ -1,0 +1,171 @@
+import itertools
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import xarray as xr
+from numpy.testing import assert_allclose, assert_array_equal
+
+import dask_lda
+from dask_lda import DamagedStoreError, Input, InputError, LinearDiscriminantAnalysis
+from dask_lda.core.selection import InputOptions
+from dask_lda.engine.reduce import reduce_source
+from dask_lda.sources.opening import Request, open_source
+from tests.sources.support import fit, frame_of, watch_reads
+from tests.support import assert_same_model, run_json
+
+
+@pytest.fixture
+def frame(data):
+    return frame_of(*data)
+
+
+@pytest.fixture
+def folder(frame, tmp_path):
+    (tmp_path / "table").mkdir()
+    (tmp_path / "table/_SUCCESS").touch()
+    for number in (1, 2, 10):
+        start = {1: 0, 2: 200, 10: 400}[number]
+        frame[start : start + 200].to_parquet(tmp_path / f"table/part-{number}.parquet", row_group_size=70)
+    return tmp_path / "table"
+
+
+def write(path, **columns):
+    pq.write_table(pa.table(columns), path / "a.parquet")
+    return path / "a.parquet"
+
+
+def test_a_checkpointed_fit_reads_only_new_files(folder, frame, tmp_path, monkeypatch):
+    def refit():
+        reads.clear()
+        return LinearDiscriminantAnalysis().fit(folder, "y", checkpoint=tmp_path / "kept")
+
+    reads = watch_reads(monkeypatch)
+    refit()
+    assert len(+reads) == 3
+    assert_same_model(refit(), fit(frame, "y"))
+    assert (len(reads), +reads) == (3, {})  # the footers, and nothing else
+    frame[:90].to_parquet(folder / "part-0.parquet")  # before the others, so that all their rows move
+    assert_same_model(refit(), fit(pd.concat([frame, frame[:90]]), "y"))
+    assert set(+reads) == {"part-0.parquet"}
+    frame[:200].assign(f0=1.0).to_parquet(folder / "part-2.parquet")
+    refit()
+    assert set(+reads) == {"part-2.parquet"}
+
+
+def test_an_appended_projection_reads_only_new_files(folder, frame, tmp_path, monkeypatch):
+    model, reads = fit(frame, "y"), watch_reads(monkeypatch)
+
+    def project(*frames):
+        reads.clear()
+        dask_lda.to_zarr(model.transform(folder), tmp_path / "out", append=True)
+        assert_allclose(xr.open_zarr(tmp_path / "out").scores, model.transform(pd.concat(frames)), atol=1e-12)
+        return set(+reads)
+
+    project(frame)
+    assert project(frame) == set()
+    assert project(frame) == set()
+    frame[:200].to_parquet(folder / "part-11.parquet")
+    assert project(frame, frame[:200]) == {"part-11.parquet"}
+    frame[400:].to_parquet(folder / "part-0.parquet")
+    assert len(project(frame[400:], frame, frame[:200])) == 5
+
+
+class Collect:
+    def reduce(self, blocks):
+        return [pair for block in blocks for pair in zip(block.row_numbers, block.groups, strict=True)]
+
+    def merge(self, parts):
+        return [*itertools.chain(*parts)]
+
+    def memory(self, n_rows):
+        return 0
+
+
+@pytest.mark.parametrize("name", ["a.parquet", "a.csv"])
+def test_numbered_rows_have_their_true_positions(name, frame, tmp_path, small_spans, monkeypatch):
+    monkeypatch.setattr("dask_lda.sources.csv_file.PIECE_BYTES", 9000)
+    frame = frame.assign(row=np.arange(600))
+    frame.to_parquet(tmp_path / "a.parquet", row_group_size=70)
+    frame.to_csv(tmp_path / "a.csv")
+    request = Request(("y", None, "row"), InputOptions(ignore_label=2))
+    pairs = reduce_source(open_source(tmp_path / name, request).numbered(), Collect(), "rows")
+    assert pairs == [(row, row) for row in frame.row[frame.y != 2]]
+
+
+@pytest.mark.parametrize("names", [[0, 1, 2, 10], ["007", "7", "NA", "a b/c"]])
+def test_partition_keys_as_labels(names, frame, tmp_path):
+    frame["y"] = np.array(names)[frame.y]
+    frame.to_parquet(tmp_path / "table", partition_cols=["y"])
+    assert_same_model(fit(tmp_path / "table", "y"), fit(frame, "y"))
+
+
+@pytest.mark.parametrize("kind", [pa.list_(pa.float32()), pa.list_(pa.float32(), 6)])
+def test_a_list_column_stays_float32(kind, data, tmp_path):
+    X, y = data[0].astype("f4"), data[1]
+    path = write(tmp_path, id=np.arange(600).astype(str), vector=pa.array(list(X), kind), y=y)
+    model = fit(Input(path, exclude="id"), "y")
+    assert_same_model(model, fit(X, y))
+    assert model.transform(path).dtype == "f4"
+    assert_allclose(model.transform(path), model.transform(X), atol=1e-5)
+
+
+def test_null_and_ragged_lists(data, tmp_path):
+    X, y = data
+    path = write(tmp_path, vector=[None, *X[1:]], y=y)
+    assert_same_model(fit(path, "y", missing="drop"), fit(X[1:], y[1:]))
+    with pytest.raises(InputError, match=r"row 599 has 2 values in 'vector', but other rows have 6"):
+        fit(write(tmp_path, vector=[*X[:-1], X[0, :2]], y=y), "y")
+
+
+def test_null_labels_leave_the_classes_integers(data, tmp_path):
+    X, y = data
+    model = fit(write(tmp_path, a=X[:, 0], y=[None, *y[1:]]), "y", missing="drop")
+    assert (model.classes_.dtype.kind, model.statistics_.left_out) == ("i", {"missing_label": 1})
+
+
+def test_the_index_of_a_frame_is_no_feature_and_names_set_the_order(frame, tmp_path):
+    frame = frame.sample(frac=1, random_state=0)
+    frame.iloc[:, ::-1].to_parquet(tmp_path / "a.parquet")
+    assert fit(tmp_path / "a.parquet", "y").n_features_in_ == 6
+    model = fit(frame, "y")
+    for features in (None, list(frame)[-2::-1]):
+        assert_array_equal(model.predict(Input(tmp_path / "a.parquet", features)), model.predict(frame))
+
+
+def test_reads_are_retried(folder, frame, monkeypatch):
+    calls = itertools.count()
+
+    def fail():
+        if next(calls) % 19 == 0:
+            raise ConnectionResetError
+
+    watch_reads(monkeypatch, fail)
+    assert_same_model(fit(folder, "y"), fit(frame, "y"))
+
+
+def test_bad_folders(folder, frame):
+    with pytest.raises(InputError, match=r"no column 'label'.*'f0'"):
+        fit(folder, "label")
+    with pytest.raises(InputError, match="has 600 rows but labels has 599"):
+        fit(folder, frame.y[1:])
+    frame.drop(columns="f3").to_parquet(folder / "part-3.parquet")
+    with pytest.raises(InputError, match=r"part-3.parquet has no column 'f3'"):
+        fit(folder, "y")
+    frame.assign(f3="a").to_parquet(folder / "part-3.parquet")
+    with pytest.raises(InputError, match=r"column 'f3' has type (large_)?string"):
+        fit(folder, "y")
+    (folder / "part-3.parquet").write_bytes((folder / "part-2.parquet").read_bytes()[:-9])
+    with pytest.raises(DamagedStoreError, match=r"part-3.parquet is damaged"):
+        fit(folder, "y")
+    (folder / "_delta_log").mkdir()
+    (folder / "_delta_log/0.json").touch()
+    with pytest.raises(InputError, match="Delta"):
+        fit(folder, "y")
+
+
+def test_info(folder):
+    facts = run_json("info", folder)
+    assert (facts["rows"], facts["files"], facts["row_groups"], facts["columns"]["y"]) == (600, 3, 9, "int64")
