@@ -11,6 +11,7 @@ from dask_lda.core.arrays import Array
 from dask_lda.core.labels import positions_in
 from dask_lda.core.rows import RowBlock
 from dask_lda.core.rules import Prediction, Rule
+from dask_lda.errors import InputError
 
 
 def weights_of(block: RowBlock) -> Array:
@@ -51,6 +52,13 @@ class CountPredictions:
 
     def memory(self, n_rows: float) -> float:
         return 0
+
+
+def require_scored(confusion: Any, classes: Array) -> None:
+    if not confusion.sum():
+        raise InputError("there are no rows to score.")
+    if not confusion[:-1].sum():
+        raise InputError(f"none of the labels is one of the model's classes, {classes[:20].tolist()}.")
 
 
 def accuracy_of(confusion: Any) -> float:

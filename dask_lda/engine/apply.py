@@ -74,9 +74,10 @@ def apply_rule(source: Source, rule: Rule, meaning: Meaning, allow_missing: bool
 
     attrs = {**samples.attrs, **meaning.attrs, "model": meaning.model()}
     dims = samples.dims if meaning.dim is None else (*samples.dims, meaning.dim)
-    result = xr.DataArray(values, dims=dims, name=meaning.name, attrs=attrs).assign_coords(
-        samples.xarray_coords
-    )
+    # Labels are often a coordinate called "class", which is also the dimension of probabilities.
+    taken = {name: f"input_{name}" for name in (meaning.name, meaning.dim) if name in samples.xarray_coords}
+    coords = samples.xarray_coords.to_dataset().rename_vars(taken).coords
+    result = xr.DataArray(values, dims=dims, name=meaning.name, attrs=attrs).assign_coords(coords)
     return result if meaning.dim is None else result.assign_coords({meaning.dim: meaning.coordinate})
 
 

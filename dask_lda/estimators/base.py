@@ -12,7 +12,7 @@ from sklearn.exceptions import NotFittedError
 
 from dask_lda.core.accumulate import Summarise
 from dask_lda.core.arrays import Array, is_narrow_float
-from dask_lda.core.confusion import CountPredictions, accuracy_of
+from dask_lda.core.confusion import CountPredictions, accuracy_of, require_scored
 from dask_lda.core.labels import as_text
 from dask_lda.core.limits import require_memory
 from dask_lda.core.rules import Decision, Posterior, Prediction, Rule
@@ -197,12 +197,7 @@ class DiscriminantModel(ClassifierMixin, BaseEstimator, ABC):
         source = self._open(X, required_labels(X, y), sample_weight)
         width = max(rule.working_width for rule in rules)
         counts = reduce_source(source, CountPredictions(rules, self.classes_), "scoring", width)
-        if not counts[0].sum():
-            raise InputError("there are no rows to score.")
-        if not counts[0][:-1].sum():
-            raise InputError(
-                f"none of the labels is one of the model's classes, {self.classes_[:20].tolist()}."
-            )
+        require_scored(counts[0], self.classes_)
         return counts
 
     @property

@@ -51,13 +51,18 @@ def compare_with_pca(
         raise InputError(f"n_components is {count}, but the model has {available}.")
 
     spaces = {"raw": None, "PCA": principal_components(statistics, count), "LDA": model.scalings_[:, :count]}
-    table = pd.DataFrame([_separation(statistics, axes) for axes in spaces.values()], index=list(spaces))
+    table = separation_table(statistics, spaces)
     if X is not None:
-        rules = [_nearest_centroid(statistics, axes) for axes in spaces.values()]
+        rules = [nearest_centroid(statistics, axes) for axes in spaces.values()]
         table["accuracy"] = [
             accuracy_of(counts) for counts in model._count_predictions(rules, X, y, sample_weight)
         ]
     return table
+
+
+def separation_table(statistics: ClassStatistics, spaces: dict[str, Array | None]) -> Any:
+    """One row for each set of axes; None stands for the features themselves."""
+    return pd.DataFrame([_separation(statistics, axes) for axes in spaces.values()], index=list(spaces))
 
 
 def _separation(statistics: ClassStatistics, axes: Array | None) -> dict[str, float]:
@@ -73,7 +78,7 @@ def _separation(statistics: ClassStatistics, axes: Array | None) -> dict[str, fl
     }
 
 
-def _nearest_centroid(statistics: ClassStatistics, axes: Array | None) -> Rule:
+def nearest_centroid(statistics: ClassStatistics, axes: Array | None) -> Rule:
     centre = statistics.mean
     centroids = statistics.means - centre if axes is None else (statistics.means - centre) @ axes
     offsets = np.where(statistics.counts > 0, -np.einsum("kr,kr->k", centroids, centroids) / 2, -np.inf)

@@ -141,11 +141,13 @@ class LinearDiscriminantAnalysisCV(LinearModel):
 
     @property
     def confusion_matrix_(self) -> Array:
+        return dense_confusion(self._held_out_counts)
+
+    @property
+    def _held_out_counts(self) -> Any:
         rows, columns, weights = self._validation["confusion"].T
         shape = (len(self.classes_),) * 2
-        return dense_confusion(
-            scipy.sparse.coo_array((weights, (rows.astype(int), columns.astype(int))), shape)
-        )
+        return scipy.sparse.csr_array((weights, (rows.astype(int), columns.astype(int))), shape)
 
     def _saved_options(self) -> dict[str, Any]:
         options = super()._saved_options()

@@ -1,5 +1,7 @@
 """What holds for every estimator."""
 
+from pathlib import Path
+
 import dask.array as da
 import numpy as np
 import pandas as pd
@@ -13,7 +15,7 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import dask_lda
 from dask_lda.estimators.methods import METHODS, make_estimator
-from tests.support import run, run_json
+from tests.support import iris, run, run_json
 
 ESTIMATORS = {
     "trace ratio": dask_lda.LinearDiscriminantAnalysis(criterion="trace_ratio"),
@@ -109,3 +111,19 @@ def test_labels_that_the_model_never_saw(data):
     assert model.score(X, y) == np.mean(model.predict(X) == y)
     with pytest.raises(dask_lda.InputError, match="none of the labels"):
         model.score(X, y + 10)
+
+
+@pytest.mark.parametrize(
+    ("name", "errors", "probability"),
+    [("quadratic", 3, 0.671548666), ("kernel", 1, 0.169856196), ("cv", 3, 0.750922666)],
+)
+def test_format_1_opens(name, errors, probability):
+    model, (X, y) = dask_lda.load(Path(__file__).parents[1] / f"fixtures/format-1/{name}.zarr"), iris()
+    assert (model.predict(X) != model.classes_[y]).sum() == errors
+    assert model.predict_proba(X)[70, 2] == pytest.approx(probability)
+
+
+def test_labels_in_a_coordinate_called_class(data):
+    X = xr.DataArray(data[0], dims=("sample", "feature"), coords={"class": ("sample", data[1])})
+    probability = dask_lda.LinearDiscriminantAnalysis().fit(X, "class").predict_proba(X)
+    assert probability.dims == ("sample", "class") and (probability.input_class.values == data[1]).all()

@@ -1,0 +1,176 @@
+"""Fits and projections from stored data."""
+
+import itertools
+import subprocess
+import sys
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import xarray as xr
+import zarr
+
+import dask_lda
+from benchmarks import floors, peers
+from benchmarks.data import GiB, Shape, scratch, store
+from benchmarks.harness import FLOOR, OURS, Bench, Row, compare, duration
+
+EMBEDDINGS = Shape(256, 100)
+WORKLOADS = {
+    "embeddings": EMBEDDINGS,
+    "many classes": Shape(768, 1000, 8192),
+    "narrow": Shape(32, 10, 262144),
+    "small chunks": Shape(128, 20, 512),
+    "ill-conditioned": Shape(200, 16, condition=1e8),
+}
+
+
+def eigenvalues(*data: Any, **options: Any) -> Any:
+    return dask_lda.LinearDiscriminantAnalysis(**options).fit(*data).eigenvalues_[: peers.COMPARED]
+
+
+def fit(bench: Bench) -> Iterator[Row]:
+    for name, shape in WORKLOADS.items():
+        yield from _fit(bench, name, shape.scaled(bench))
+
+
+def _fit(bench: Bench, name: str, shape: Shape) -> Iterator[Row]:
+    with store(bench, shape) as path:
+        times = bench.times(
+            {
+                "tuned Dask": lambda: peers.tuned_dask(path, shape.classes),
+                "plain Dask": lambda: peers.plain_dask(*peers.from_zarr(path), shape.classes),
+                "scikit-learn": lambda: peers.scikit_learn(*(zarr.open_array(path / key) for key in "Xy")),
+                FLOOR: lambda: floors.fit_rows(path, shape.classes, shape.product_type),
+                OURS: lambda: eigenvalues(path),
+                "from_zarr": lambda: eigenvalues(*peers.from_zarr(path)),
+                "open_zarr": lambda: eigenvalues(*map(xr.open_zarr(path, consolidated=False).get, "Xy")),
+                "computed": lambda: eigenvalues(
+                    *(array.map_blocks(np.asarray) for array in peers.from_zarr(path))
+                ),
+            }
+        )
+    routes = [times["plain Dask"] / times.pop(route) for route in ("from_zarr", "open_zarr", "computed")]
+    yield compare(f"Fit from zarr: {name}", times)
+    text = "{:.1f} ×, {:.1f} × and {:.1f} × as fast as plain Dask".format(*routes)
+    yield Row("… from `from_zarr`, `open_zarr` and computed Dask arrays", "", text)
+
+
+def project(bench: Bench) -> Iterator[Row]:
+    for name, shape in WORKLOADS.items():
+        yield _project(bench, name, shape.scaled(bench))
+
+
+def _project(bench: Bench, name: str, shape: Shape) -> Row:
+    model = dask_lda.LinearDiscriminantAnalysis(8).fit(*shape.draw(20_000))
+    centre, matrix = model.xbar_.astype("f4"), model.scalings_.astype("f4")
+    with store(bench, shape) as path, scratch(bench, "outputs") as folder:
+        folder.mkdir()
+        outputs = (folder / str(number) for number in itertools.count())
+        contenders = {
+            OURS: lambda: dask_lda.to_zarr(model.transform(path), next(outputs)),
+            FLOOR: lambda: floors.project(path, matrix, next(outputs)),
+            "tuned Dask": lambda: peers.project(
+                peers.tuned_from_zarr(path)[0], centre, matrix, next(outputs)
+            ),
+            "plain Dask": lambda: peers.project(peers.from_zarr(path)[0], centre, matrix, next(outputs)),
+        }
+        row = bench.race(f"Project to 8 components: {name}", contenders)
+        ours, theirs = (zarr.open_array(folder / key)[-1000:] for key in ("0/scores", "2"))
+        np.testing.assert_allclose(ours, theirs, atol=1e-2)
+    return row
+
+
+def layouts(bench: Bench) -> Iterator[Row]:
+    shape = Shape(128, 20, 65536).scaled(bench)
+    rows = shape.chunk_rows
+    for name, layout in {
+        "shards of 64 chunks": {"chunks": (rows // 64, shape.features), "shards": (rows, shape.features)},
+        "one chunk for each column": {"chunks": (rows, 1)},
+    }.items():
+        with store(bench, shape, **layout) as path:
+            contenders = {
+                OURS: partial(eigenvalues, path),
+                FLOOR: partial(floors.fit_rows, path, shape.classes, "f4"),
+            }
+            yield bench.race(f"Fit from zarr: {name}", contenders)
+    for bands_first in (False, True):
+        yield _cube(bench, bands_first)
+    for as_list in (False, True):
+        yield _parquet(bench, shape, as_list)
+
+
+def _write_cube(bench: Bench, path: Path, bands_first: bool) -> Shape:
+    shape, tile = Shape(200, 16).scaled(bench), 128 if bench.scale >= 0.1 else 16
+    side = 10 * tile
+    X, y = shape.draw(side * side)
+    cube = xr.DataArray((4000 + 500 * X).astype("u2").reshape(side, side, -1), dims=("row", "column", "band"))
+    scene = xr.Dataset({"X": cube.transpose("band", ...) if bands_first else cube})
+    scene["y"] = ("row", "column"), y.reshape(side, side)
+    scene.chunk(row=tile, column=tile).to_zarr(path, consolidated=False)
+    return shape
+
+
+def _cube(bench: Bench, bands_first: bool) -> Row:
+    with scratch(bench, "cube.zarr") as path:
+        shape = _write_cube(bench, path, bands_first)
+        contenders = {
+            OURS: lambda: eigenvalues(path),
+            FLOOR: lambda: floors.fit_cube(path, shape.classes, bands_first),
+        }
+        return bench.race(f"Fit a uint16 cube, bands {'first' if bands_first else 'last'}", contenders)
+
+
+def _parquet(bench: Bench, shape: Shape, as_list: bool) -> Row:
+    with scratch(bench, "table") as path:
+        path.mkdir()
+        for number in range(4):
+            X, y = shape.draw(shape.rows_in(GiB * bench.scale / 8), number + 1)
+            embedding = {"embedding": pa.FixedSizeListArray.from_arrays(X.ravel(), shape.features)}
+            columns = embedding if as_list else {f"x{j}": column for j, column in enumerate(X.T)}
+            pq.write_table(pa.table(columns | {"y": y}), path / f"{number}.parquet", shape.chunk_rows)
+        contenders = {
+            OURS: lambda: eigenvalues(path, "y"),
+            FLOOR: lambda: floors.fit_parquet(path, shape.classes),
+        }
+        return bench.race(
+            f"Fit from Parquet, {'one list column' if as_list else 'a column a feature'}", contenders
+        )
+
+
+def sparse_labels(bench: Bench) -> Iterator[Row]:
+    with scratch(bench, "cube.zarr") as path:
+        _write_cube(bench, path, bands_first=False)
+        labels = zarr.open_array(path / "y")
+        few = zarr.create_array(
+            path / "few", shape=labels.shape, chunks=labels.chunks, dtype="i4", fill_value=-1
+        )
+        few.blocks[4, 7] = labels.blocks[4, 7]
+        model = dask_lda.LinearDiscriminantAnalysis(ignore_label=-1)
+        times = bench.times(
+            {key: lambda key=key: model.fit(path, key).n_features_in_ for key in ("y", "few")}
+        )
+    text = f"{times['few'] / times['y']:.1%} of the time with all labelled"
+    yield Row("Fit that cube with 1% of its chunks labelled", duration(times["few"]), text)
+
+
+def command_line(bench: Bench) -> Iterator[Row]:
+    def command(*arguments: Any) -> None:
+        subprocess.run(
+            [sys.executable, "-m", "dask_lda", *map(str, arguments)], check=True, capture_output=True
+        )
+
+    with store(bench, EMBEDDINGS.scaled(bench)) as path, scratch(bench, "out") as out:
+        saved = ("--model", out / "model", "--overwrite")
+        commands = {
+            "--help": lambda: command("--help"),
+            "fit": lambda: command("fit", path, *saved),
+            "transform": lambda: command("transform", path, *saved, "--output", out / "scores"),
+        }
+        times = bench.times(commands)
+    names = ", ".join(f"`{name}`" for name in times)
+    yield Row(f"Whole commands on embeddings: {names}", ", ".join(map(duration, times.values())))
