@@ -17,11 +17,11 @@ from dask_lda.cli.runtime import Runtime
     type=click.Path(file_okay=False, path_type=Path),
     default="dask-lda-demo",
     show_default=True,
-    help="Where to write the data, the model and the scores.",
+    help="Where to write the data, the model, the scores and the report.",
 )
 @runtime_options
 def demo(directory: Path, runtime: Runtime) -> None:
-    """Fit handwritten digits from zarr on a local cluster, and project them."""
+    """Fit handwritten digits from zarr on a local cluster, project them, and write a report."""
     from distributed import LocalCluster
 
     if runtime.scheduler:
@@ -35,17 +35,22 @@ def demo(directory: Path, runtime: Runtime) -> None:
 
 
 def _fit_and_project(directory: Path, runtime: Runtime) -> None:
+    from dask_lda.report.file import ReportFile
+    from dask_lda.report.page import render_report
     from dask_lda.report.summary import describe_model
 
     store, saved, scores = (directory / name for name in ("digits.zarr", "model.zarr", "scores.zarr"))
+    report = ReportFile(directory / "report.html", overwrite=True)
     dask_lda.to_zarr(_digits(), store, overwrite=True)
     with runtime.running() as facts:
         model = dask_lda.LinearDiscriminantAnalysis().fit(store, "y")
         model.save(saved, overwrite=True)
         dask_lda.to_zarr(model.transform(store), scores, overwrite=True)
-        accuracy = model.score(dask_lda.Input(store, "X_test"), "y_test")
+        held_out = (dask_lda.Input(store, "X_test"), "y_test")
+        accuracy = model.score(*held_out)
+        report.write(render_report(model, *held_out))
         facts |= describe_model(model) | {"data": str(store), "saved": str(saved), "output": str(scores)}
-        facts["held_out_accuracy"] = round(accuracy, 4)
+        facts |= {"held_out_accuracy": round(accuracy, 4), "report": str(report)}
 
 
 def _digits() -> Any:

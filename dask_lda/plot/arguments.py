@@ -1,0 +1,73 @@
+"""Check what a figure is asked to show."""
+
+from collections.abc import Sequence
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from dask_lda.core.arrays import Array
+from dask_lda.core.labels import positions_in
+from dask_lda.errors import InputError
+from dask_lda.estimators.base import DiscriminantModel
+from dask_lda.estimators.cross_validated import LinearDiscriminantAnalysisCV
+from dask_lda.estimators.fisher import FisherModel
+from dask_lda.estimators.linear import LinearModel
+
+Components = int | Sequence[int] | None
+
+_FROM_STATISTICS = "LinearDiscriminantAnalysis().fit_statistics(statistics) gives one without reading data."
+_NEEDS = {
+    DiscriminantModel: ("a fitted dask_lda model", _FROM_STATISTICS),
+    FisherModel: ("a model with discriminant scores", _FROM_STATISTICS),
+    LinearModel: ("a model that is linear in the features", "Fit a LinearDiscriminantAnalysis."),
+    LinearDiscriminantAnalysisCV: ("a cross-validated model", "Fit a LinearDiscriminantAnalysisCV."),
+}
+
+
+def require_model(model: Any, kind: type[DiscriminantModel], figure: str) -> None:
+    if not isinstance(model, kind):
+        needed, way_out = _NEEDS[kind]
+        raise InputError(f"{figure} needs {needed}, but this is a {type(model).__name__}. {way_out}")
+    model._require_fitted()
+
+
+def chosen_components(model: FisherModel, components: Components, usual: int, most: int) -> list[int]:
+    """The positions of the components to show: those listed, or the first so many."""
+    available = model.scalings_.shape[1]
+    if not available:
+        raise InputError("the model has no components to show, since no feature varies.")
+    if components is None:
+        return list(range(min(usual, available)))
+    if _is_whole(components):
+        chosen: list[Any] = list(range(min(int(components), most + 1)))  # type: ignore[arg-type]
+    else:
+        chosen = list(components) if np.iterable(components) else []
+    if not 1 <= len(chosen) <= most or not all(map(_is_whole, chosen)) or len(set(chosen)) < len(chosen):
+        raise InputError(
+            f"components is {components!r}, but must be a count from 1 to {most}, "
+            "or as many different positions, such as (0, 2)."
+        )
+    if not all(0 <= component < available for component in chosen):
+        raise InputError(
+            f"components is {components!r}, but the model has {available}, at the positions 0 to "
+            f"{available - 1}."
+        )
+    return [int(component) for component in chosen]
+
+
+def _is_whole(value: object) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool)
+
+
+def chosen_classes(known: Array, classes: Any, most: int) -> Array:
+    """The positions among the model's classes of those that the caller listed."""
+    wanted = np.atleast_1d(classes if hasattr(classes, "dtype") or np.isscalar(classes) else [*classes])
+    if not 1 <= len(wanted) <= most:
+        raise InputError(f"classes lists {len(wanted):,}, but this figure can name from 1 to {most}.")
+    positions = positions_in(known, wanted)
+    if (positions < 0).any():
+        raise InputError(
+            f"the classes {wanted[positions < 0].tolist()} are not among the model's, {known[:20].tolist()}."
+        )
+    return np.array(list(dict.fromkeys(positions)))

@@ -1,0 +1,53 @@
+"""Names of classes and features, made fit to show."""
+
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any
+
+from dask_lda.core.arrays import Array
+from dask_lda.core.labels import as_text
+
+# Controls, surrogates, unassigned code points and line breaks; and marks that reorder what follows.
+HIDDEN_CATEGORIES = {"Cc", "Cs", "Cn", "Zl", "Zp"}
+HIDDEN_DIRECTIONS = {"LRE", "RLE", "LRO", "RLO", "PDF", "LRI", "RLI", "FSI", "PDI"}
+
+
+def escaped(character: str) -> str:
+    return character.encode("unicode_escape").decode()
+
+
+def visible(name: str) -> str:
+    return "".join(escaped(character) if _is_hidden(character) else character for character in name)
+
+
+def _is_hidden(character: str) -> bool:
+    return (
+        unicodedata.category(character) in HIDDEN_CATEGORIES
+        or unicodedata.bidirectional(character) in HIDDEN_DIRECTIONS
+    )
+
+
+def shortened(name: str, width: int) -> str:
+    """The middle goes, since names that are alike tend to differ at their ends."""
+    return name if len(name) <= width else f"{name[: width // 2]}…{name[-((width - 1) // 2) :]}"
+
+
+def short_names(names: Iterable[str], width: int) -> list[str]:
+    """Visible and short. Those that shortening made equal are numbered."""
+    short = [shortened(visible(shortened(name, width)), width) for name in names]
+    uses = Counter(short)
+    return [name if uses[name] == 1 else f"{name} ({number})" for number, name in enumerate(short, 1)]
+
+
+def class_names(classes: Array) -> list[str]:
+    return [name or '""' for name in as_text(classes).tolist()]
+
+
+def feature_names(names: Any, columns: Iterable[int]) -> list[str]:
+    """`names` is None for features that have none."""
+    return [f"feature {column}" if names is None else str(names[column]) for column in columns]
+
+
+def component_name(component: int) -> str:
+    return f"LD{component + 1}"

@@ -1,0 +1,154 @@
+"""The tables that notebook displays and the report show, each of bounded size."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from dask_lda.core.arrays import Array, column_squares
+from dask_lda.core.selection import describe_left_out
+from dask_lda.core.statistics import ClassStatistics
+from dask_lda.report.names import class_names, component_name, feature_names, short_names
+
+NAME_WIDTH = 60
+
+
+@dataclass(frozen=True)
+class Table:
+    """Each row is a name and its values, as text. `bars` are shares from 0 to 1, drawn behind the names."""
+
+    title: str
+    header: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    bars: Sequence[float] = ()
+    note: str = ""
+
+
+def number(value: float) -> str:
+    if np.isnan(value):
+        return "–"
+    whole = float(value).is_integer() or abs(value) >= 1000
+    return f"{value:,.0f}" if whole and abs(value) < 1e15 else f"{value:.4g}".replace("inf", "∞")
+
+
+def percent(share: float) -> str:
+    return "–" if np.isnan(share) else f"{share:.1%}"
+
+
+def _table(
+    title: str,
+    kind: str,
+    names: list[str],
+    columns: Mapping[str, Iterable[str]],
+    bars: Iterable[float] = (),
+    note: str = "",
+) -> Table:
+    rows = zip(short_names(names, NAME_WIDTH), *columns.values(), strict=True)
+    return Table(title, [kind, *columns], list(rows), [float(bar) for bar in bars], note)
+
+
+def _cut(most: int, total: int, order: str) -> str:
+    return f"Of {total:,}, the {most} {order}." if total > most else ""
+
+
+def _leading(values: Array, most: int) -> Array:
+    """All positions in order or, if they are too many, those of the largest values."""
+    return np.arange(len(values)) if len(values) <= most else np.argsort(-values, kind="stable")[:most]
+
+
+def data_facts(statistics: ClassStatistics, n_features: int) -> dict[str, str]:
+    facts = {"rows": number(statistics.n_rows)}
+    if statistics.total_weight != statistics.n_rows:
+        facts["total weight"] = number(statistics.total_weight)
+    facts |= {"features": number(n_features), "classes": number(len(statistics.classes))}
+    if any(statistics.left_out.values()):
+        facts["left out"] = describe_left_out(statistics.left_out)
+    return facts
+
+
+def model_facts(model: Any) -> dict[str, str]:
+    facts = data_facts(model.statistics_, model.n_features_in_)
+    if hasattr(model, "landmarks_"):
+        facts |= {"landmarks": number(len(model.landmarks_)), "gamma": number(model.gamma_)}
+    if hasattr(model, "eigenvalues_"):
+        facts |= {"components": number(len(model.eigenvalues_)), "shrinkage": number(model.shrinkage_)}
+        facts["Wilks' lambda"] = number(model.wilks_lambda_)
+    if hasattr(model, "best_score_"):
+        facts["cross-validated accuracy"] = percent(model.best_score_)
+    return facts
+
+
+def class_table(statistics: ClassStatistics, most: int, model: Any = None) -> Table:
+    shown = _leading(statistics.counts, most)
+    counts = statistics.counts[shown]
+    shares = counts / (statistics.total_weight or 1)
+    size = "rows" if statistics.total_weight == statistics.n_rows else "weight"
+    columns = {size: map(number, counts), "share": map(percent, shares)}
+    if model is not None and model.priors is not None:
+        columns["prior"] = map(percent, model.priors_[shown])
+    if hasattr(model, "pooling_"):
+        columns |= {name: map(number, getattr(model, f"{name}_")[shown]) for name in ("shrinkage", "pooling")}
+    names = class_names(statistics.classes[shown])
+    return _table("Classes", "class", names, columns, shares, _cut(most, len(statistics.classes), "largest"))
+
+
+def feature_table(statistics: ClassStatistics, most: int) -> Table:
+    within, between = np.maximum(statistics.scatter.diagonal(), 0), column_squares(statistics.between_factor)
+    explained = between / np.where(within + between > 0, within + between, 1)
+    shown = _leading(explained, most)
+    columns = {
+        "mean": map(number, statistics.mean[shown]),
+        "within-class deviation": map(number, np.sqrt(within[shown] / statistics.total_weight)),
+        "variance between classes": map(percent, explained[shown]),
+    }
+    names = feature_names(statistics.feature_names, shown)
+    note = _cut(most, statistics.n_features, "that separate most")
+    return _table("Features", "feature", names, columns, explained[shown], note)
+
+
+def component_table(model: Any, most: int) -> Table:
+    shares = model.explained_variance_ratio_[:most]
+    columns = {
+        "eigenvalue": map(number, model.eigenvalues_[:most]),
+        "share": map(percent, shares),
+        "canonical correlation": map(number, model.canonical_correlations_[:most]),
+    }
+    names = [component_name(component) for component in range(len(shares))]
+    note = _cut(most, len(model.eigenvalues_), "strongest")
+    return _table("Components", "component", names, columns, shares, note)
+
+
+def training_tables(model: Any, most: int) -> list[Table]:
+    tables = [class_table(model.statistics_, most, model)]
+    if not hasattr(model, "landmarks_"):  # a kernel model's statistics are not of the input's features
+        tables.append(feature_table(model.statistics_, most))
+    return tables
+
+
+def accuracy_table(counts: Any, classes: Array, most: int) -> Table:
+    """`counts` is a sparse confusion matrix, with or without a last row for labels that are no class."""
+    right, predicted, true = counts.diagonal(), counts.sum(axis=0), counts.sum(axis=1)[: len(classes)]
+    recall, precision = (right / np.where(total > 0, total, np.nan) for total in (true, predicted))
+    shown = _leading(np.nan_to_num(1 - recall, nan=-1), most)
+    columns = {
+        "rows": map(number, true[shown]),
+        "recall": map(percent, recall[shown]),
+        "precision": map(percent, precision[shown]),
+    }
+    names, bars = class_names(classes[shown]), np.nan_to_num(recall[shown])
+    note = _cut(most, len(classes), "with the lowest recall")
+    return _table("Accuracy by class", "class", names, columns, bars, note)
+
+
+def comparison_table(comparison: Any) -> Table:
+    """`comparison` is a frame as `compare_with_pca` gives it."""
+    columns = {
+        "dimensions": map(number, comparison.dimensions),
+        "between-class distance": map(number, comparison.between_class_distance),
+        "within-class distance": map(number, comparison.within_class_distance),
+        "Fisher ratio": map(number, comparison.fisher_ratio),
+    }
+    if "accuracy" in comparison:
+        columns["nearest-centroid accuracy"] = map(percent, comparison.accuracy)
+    return _table("Raw features, PCA and LDA", "space", list(comparison.index), columns)
