@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from dask_lda.engine.progress import progress
     from dask_lda.engine.statistics import class_statistics
     from dask_lda.engine.write import to_zarr
+    from dask_lda.engine.write_table import to_table
     from dask_lda.estimators.comparison import compare_with_pca
     from dask_lda.estimators.cross_validated import LinearDiscriminantAnalysisCV
     from dask_lda.estimators.kernel import KernelDiscriminantAnalysis
@@ -44,6 +45,7 @@ _HOMES = {
     "plan_job": "jobs.planning",
     "progress": "engine.progress",
     "run_job": "jobs.running",
+    "to_table": "engine.write_table",
     "to_zarr": "engine.write",
 }
 
@@ -68,6 +70,7 @@ __all__ = [
     "plan_job",
     "progress",
     "run_job",
+    "to_table",
     "to_zarr",
 ]
 

@@ -78,7 +78,7 @@ class Runtime:
         with ExitStack() as stack:
             if self.scheduler:
                 client = stack.enter_context(_connect(self.scheduler))
-                # Else a client that has given up would leave the next stage to this machine's threads.
+                # A default client that gave up would leave the next stage to this machine's threads.
                 stack.enter_context(dask.config.set(scheduler=client.get))
             if self.threads:
                 stack.enter_context(dask.config.set(num_workers=self.threads))
@@ -92,9 +92,10 @@ def _connect(address: str) -> Any:
 
     from distributed import Client
 
-    logging.getLogger("distributed").setLevel(logging.CRITICAL)  # it logs a lost scheduler with tracebacks
+    for name in ("distributed", "distributed.client"):  # they log a lost scheduler with tracebacks
+        logging.getLogger(name).setLevel(logging.CRITICAL)
     try:
-        return Client(address, timeout=CONNECT_SECONDS)
+        return Client(address, timeout=CONNECT_SECONDS, set_as_default=False)
     except OSError as error:
         raise TransientError(f"cannot reach the Dask scheduler: {error}") from None
     except (ValueError, TypeError) as error:

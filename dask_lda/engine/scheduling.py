@@ -23,7 +23,7 @@ from dask_lda.engine.threads import one_blas_thread, stoppable_pool
 from dask_lda.errors import TransientError
 
 CLUSTER_ATTEMPTS = 5
-STRAGGLER_SECONDS = 10
+STRAGGLER_SECONDS = 5
 
 
 def fresh_name(prefix: str) -> str:
@@ -53,11 +53,11 @@ class Scheduler:
         if not hasattr(client, "scheduler_info"):
             return cls(threads, get)
         if client.status not in ("running", "newly-created"):
-            raise _cluster_lost(f"the client is {client.status}")
+            raise _cluster_lost()
         try:
             workers = client.scheduler_info(n_workers=-1)["workers"].values()
-        except OSError as error:
-            raise _cluster_lost(error) from None
+        except OSError:
+            raise _cluster_lost() from None
         shares = [
             worker["memory_limit"] // worker["nthreads"] for worker in workers if worker["memory_limit"]
         ]
@@ -122,7 +122,7 @@ class Scheduler:
                 killed = error
             except Exception as error:
                 if self.client.status != "running" or isinstance(error, CommClosedError | CancelledError):
-                    raise _cluster_lost(error) from None
+                    raise _cluster_lost() from error
                 raise
         raise TransientError(f"workers kept dying, most likely for lack of memory: {killed}")
 
@@ -163,5 +163,7 @@ def _nothing(result: object) -> None:
     return None
 
 
-def _cluster_lost(cause: object) -> TransientError:
-    return TransientError(f"lost the connection to the Dask scheduler, or it cancelled the work: {cause}")
+def _cluster_lost() -> TransientError:
+    return TransientError(
+        "lost the connection to the Dask scheduler, or it cancelled the work. Run again once it is back."
+    )

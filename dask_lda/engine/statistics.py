@@ -32,6 +32,7 @@ def class_statistics(
     *,
     per_class: bool = False,
     precision: Literal["auto", "double"] = "auto",
+    device: Literal["cpu", "cuda"] = "cpu",
     checkpoint: Any = None,
     feature_dim: str | int | None = None,
     ignore_label: Any = None,
@@ -46,12 +47,13 @@ def class_statistics(
     y, sample_weight : one for each row, as an array or as the name of a part of `X`
     per_class : keep a scatter matrix for each class, not only their sum
     precision : "double" forbids the checked float32 products that "auto" takes on large float32 input
+    device : "cuda" runs the products on a GPU, through CuPy
     checkpoint : a folder in which the statistics of each span are kept, so that only what changed is read
     feature_dim, ignore_label, missing, absent_chunks : as for `LinearDiscriminantAnalysis`
     """
     options = InputOptions(feature_dim, ignore_label, missing, absent_chunks)
     source = open_source(X, Request((required_labels(X, y), sample_weight, None), options))
-    statistics = source_statistics(source, summarise(source, per_class, precision), checkpoint)
+    statistics = source_statistics(source, summarise(source, per_class, precision, device), checkpoint)
     require_rows(statistics)
     return statistics
 
@@ -62,13 +64,19 @@ def required_labels(features: Any, labels: Any) -> Any:
     return "y" if labels is None else labels
 
 
-def summarise(source: Source, per_class: bool, precision: str) -> Summarise:
+def summarise(source: Source, per_class: bool, precision: str, device: str = "cpu") -> Summarise:
     """The reduction that gives this source's statistics."""
     require_choice("precision", precision, "auto", "double")
     large = source.n_rows is None or source.n_rows * source.n_features >= LEAST_SINGLE_PRECISION_VALUES
     allow_single = precision == "auto" and large and is_narrow_float(source.dtype)
     return Summarise(
-        source.rounding, per_class, allow_single, source.feature_names, source.feature_dim, precision
+        source.rounding,
+        per_class,
+        allow_single,
+        source.feature_names,
+        source.feature_dim,
+        precision,
+        device=device,
     )
 
 

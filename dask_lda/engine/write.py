@@ -159,6 +159,12 @@ def _sized(data: Any) -> Any:
     return data.copy().compute_chunk_sizes() if any(map(math.isnan, data.shape)) else data
 
 
+def _chunk_length(sizes: Sequence[int]) -> int:
+    """Uneven blocks get a power of two, so that appending a slightly longer one moves no chunk."""
+    longest = max(1, *sizes)
+    return longest if set(sizes[:-1]) <= {longest} else 1 << (int(longest).bit_length() - 1)
+
+
 def _lay_out(
     variables: Mapping[str, Variable], main: Sequence[str]
 ) -> tuple[dict[str, Variable], dict[str, ArrayLayout]]:
@@ -178,7 +184,7 @@ def _lay_out(
     def own_chunks(data: Any) -> tuple[int, ...]:
         if not isinstance(data, da.Array):
             return default_chunks(data.shape, data.dtype)
-        return tuple(max(1, *sizes) for sizes in data.chunks)
+        return tuple(map(_chunk_length, data.chunks))
 
     first = variables[main[0]]
     shared_chunks = dict(zip(first.dims, own_chunks(first.data), strict=True))

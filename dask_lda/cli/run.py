@@ -1,0 +1,41 @@
+"""The command that runs a job file."""
+
+from typing import Any
+
+import click
+
+from dask_lda.cli.options import runtime_options
+from dask_lda.cli.printing import print_facts
+from dask_lda.cli.runtime import Runtime
+
+SIZES = ("bytes_to_read", "memory_per_thread")
+
+
+@click.command()
+@click.argument("job", metavar="JOB.toml")
+@click.option("--dry-run", is_flag=True, help="Check the job, and print what it would read and what is done.")
+@runtime_options
+def run(job: str, dry_run: bool, runtime: Runtime) -> None:
+    """Fit, evaluate, project and publish as a job file says, doing only what is not yet done."""
+    from dask_lda.jobs.file import read_job
+    from dask_lda.jobs.planning import plan_job
+    from dask_lda.jobs.running import run_job
+
+    if dry_run:
+        plan = plan_job(job)
+        print_facts(plan if runtime.as_json else _with_units(plan), runtime.as_json)
+        return
+    read_job(job)  # a mistake in it must not wait for a cluster, or pass for a fault of one
+    with runtime.running() as facts:
+        facts |= run_job(job)
+
+
+def _with_units(plan: dict[str, Any]) -> dict[str, Any]:
+    from dask_lda.core.limits import format_size
+
+    def shown(name: str, value: Any) -> Any:
+        if name in SIZES:
+            return "unknown" if value is None else format_size(value)
+        return _with_units(value) if isinstance(value, dict) else value
+
+    return {name: shown(name, value) for name, value in plan.items()}

@@ -1,0 +1,1 @@
+"""Job files: fit, check, project and publish, unattended and as often as wanted."""

@@ -1,0 +1,78 @@
+"""How much a job reads, and whether its plan says so."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+from dask_lda import LinearDiscriminantAnalysis, latest_run, load, plan_job, run_job
+from tests.jobs.support import Killed, count_reads, die_after, published, use_short_spans, write_job
+from tests.support import append_rows, assert_same_model, blobs, files_in, run, run_json, write_store
+
+
+# Of 1,023 chunks, the last span is one short of full, which is the worst case.
+@pytest.mark.parametrize("n_chunks", [1000, 1023])
+def test_no_chunk_is_read_again_and_few_after_a_small_append(tmp_path, monkeypatch, n_chunks):
+    X, y = blobs(4 * (n_chunks + 10))
+    y[-20:] = 7
+    store = write_store(tmp_path / "store.zarr", X[:-40], y[:-40], rows=4)
+    fixed = LinearDiscriminantAnalysis().fit(X[:-40], y[:-40])
+    fixed.save(tmp_path / "model.zarr")
+    jobs = [
+        write_job(tmp_path, "fit.toml", project={"results": []}, output={"path": "models"}),
+        write_job(tmp_path, "project.toml", model={"path": "model.zarr"}),
+    ]
+    reads = count_reads(monkeypatch)
+
+    def chunks_read(job):
+        reads.clear()
+        run_job(job)
+        assert reads["y"] <= reads["X"]
+        return reads["X"]
+
+    assert [*map(chunks_read, jobs)] == [n_chunks, n_chunks]
+    assert [*map(chunks_read, jobs)] == [0, 0]
+    append_rows(store, X[-40:], y[-40:])
+    for job in jobs:
+        assert chunks_read(job) == n_chunks % 32 + 10 <= 0.05 * n_chunks
+    assert_same_model(load(latest_run(tmp_path / "models").model), LinearDiscriminantAnalysis().fit(X, y))
+    assert_allclose(published(tmp_path / "out")[1].scores, fixed.transform(X), atol=1e-12)
+
+
+@pytest.mark.parametrize(("last_write", "done"), [(r"\.checkpoint", (4, 0)), ("scores/c/", (6, 4))])
+def test_the_plan_tells_what_a_killed_job_has_left(store, data, tmp_path, monkeypatch, last_write, done):
+    use_short_spans(monkeypatch.setattr, 2)
+    job, reads = write_job(tmp_path), count_reads(monkeypatch)
+    with monkeypatch.context() as patch, pytest.raises(Killed):
+        die_after(patch, 4, last_write)
+        run_job(job)
+    before = files_in(tmp_path)
+    reads.clear()
+    plan = run_json("run", job, "--dry-run")
+    assert not reads["X"] and files_in(tmp_path) == before
+    assert (plan["fit"]["done"], plan["project"]["done"]) == done and plan["fit"]["tasks"] == 6
+    assert (plan["status"], plan["run"], plan["latest"]) == ("would publish", "run-000001", None)
+    assert plan["memory_per_thread"] > data[0][:100].nbytes
+
+    run_job(job)
+    assert plan["bytes_to_read"] == reads["X"] * data[0][:50].nbytes
+    assert (plan_job(job)["status"], plan_job(job)["bytes_to_read"]) == ("unchanged", 0)
+
+
+def test_the_plan_for_a_person(store, tmp_path):
+    plan = run("run", write_job(tmp_path, evaluate={}), "--dry-run").stdout
+    assert "tasks 1, done 0, bytes to read 28.12 KiB" in plan and "84.38 KiB" in plan
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_killed_projection_goes_on_with_its_saved_model(store, data, tmp_path, monkeypatch):
+    """On another machine a refit could differ in its last bits, and so have another identity."""
+    use_short_spans(monkeypatch.setattr, 2)
+    job, reads = write_job(tmp_path), count_reads(monkeypatch)
+    with monkeypatch.context() as patch, pytest.raises(Killed):
+        die_after(patch, 4, "scores/c/")
+        run_job(job)
+    monkeypatch.setattr(LinearDiscriminantAnalysis, "fit", lambda *_, **__: pytest.fail("fitted again"))
+    reads.clear()
+    run_job(job)
+    model, output = published(tmp_path / "out")
+    assert reads["X"] == 4 and np.allclose(output.scores, model.transform(data[0]))
