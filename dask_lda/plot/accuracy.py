@@ -14,10 +14,10 @@ from dask_lda.core.confusion import accuracy_of
 from dask_lda.errors import InputError
 from dask_lda.estimators.base import DiscriminantModel
 from dask_lda.estimators.cross_validated import LinearDiscriminantAnalysisCV
-from dask_lda.plot.arguments import chosen_classes, require_model
+from dask_lda.plot.arguments import chosen_classes, first_distinct, require_model
 from dask_lda.plot.canvas import COLOURS, axes_for, ink, open_frame
-from dask_lda.plot.lettering import name_columns, name_rows
-from dask_lda.report.names import class_names
+from dask_lda.plot.lettering import NAME_WIDTH, name_columns, name_rows
+from dask_lda.report.text import class_names, percent
 
 MOST_CLASSES = 40
 MOST_WITH_NUMBERS = 20
@@ -43,26 +43,27 @@ def confusion_matrix(
     if X is not None:
         (counts,) = model._count_predictions([model._class_scores()], X, y, sample_weight)
     elif isinstance(model, LinearDiscriminantAnalysisCV) and y is None:
-        counts = scipy.sparse.csr_array(model.confusion_matrix_)
+        counts = model._held_out_counts.tocsr()
     else:
         raise InputError(
             "X is None, but plot.confusion_matrix needs rows to predict. Pass X and y; "
             "only a cross-validated model does without both."
         )
-    ax = axes_for(ax, *confusion_size(len(model.classes_ if shown is None else shown)))
+    ax = axes_for(ax, *confusion_size(model.classes_ if shown is None else model.classes_[shown]))
     draw_confusion(ax, counts, model.classes_, shown)
     return ax
 
 
-def confusion_size(n_classes: int) -> tuple[float, float]:
-    """In inches."""
-    side = float(np.clip(3 + 0.26 * n_classes, 4.4, 7.6))
-    return side + 1.2, side
+def confusion_size(classes: Array) -> tuple[float, float]:
+    """In inches, with room for the names."""
+    side = float(np.clip(2.6 + 0.24 * len(classes), 3.6, 6.4))
+    names = 0.075 * min(NAME_WIDTH, max(map(len, class_names(classes))))
+    return side + names + 1.2, side + 0.7 * names
 
 
 def draw_confusion(ax: Axes, counts: Any, classes: Array, shown: Array | None = None) -> None:
     """`counts` is sparse, with or without a last row for labels that are no class."""
-    title, counts = f"accuracy {accuracy_of(counts):.1%}", counts.tocsr()[: len(classes)]
+    title, counts = f"accuracy {percent(accuracy_of(counts))}", counts.tocsr()[: len(classes)]
     if shown is None and len(classes) > MOST_CLASSES:
         shown = _most_confused(counts)
         title += f"; the {len(shown)} most confused of {len(classes):,} classes"
@@ -71,13 +72,17 @@ def draw_confusion(ax: Axes, counts: Any, classes: Array, shown: Array | None = 
     cells, totals = counts[shown][:, shown].toarray(), counts.sum(axis=1)[shown]
     shares = cells / np.where(totals > 0, totals, 1)[:, None]
     # On a linear scale, errors of a few percent would not show.
-    image = ax.imshow(shares, cmap="Blues", norm=PowerNorm(0.5, 0, 1), interpolation="none")
-    bar = ax.inset_axes((1.03, 0, 0.035, 1))
-    ax.figure.colorbar(image, cax=bar, format=PercentFormatter(1), label="share of the true class")
-    bar.set_yticks([0, 0.01, 0.1, 0.25, 0.5, 1])
+    image = ax.imshow(shares, cmap="Blues", norm=PowerNorm(0.5, 0, 1), interpolation="none", aspect="auto")
+    scale: dict[str, Any] = {
+        "ticks": [0, 0.01, 0.1, 0.25, 0.5, 1],
+        "format": PercentFormatter(1),
+        "pad": 0.03,
+        "aspect": 30,
+    }
+    ax.figure.colorbar(image, ax=ax, label="share of the true class", **scale)
     size = "medium" if len(shown) <= 10 else "small" if len(shown) <= MOST_WITH_NUMBERS else "x-small"
     if len(shown) <= MOST_WITH_NUMBERS:
-        style: dict[str, Any] = {"ha": "center", "va": "center", "size": min(10, 125 / len(shown))}
+        style: dict[str, Any] = {"ha": "center", "va": "center", "size": min(10, 140 / len(shown))}
         for row, column in np.argwhere(cells):
             colour = "white" if shares[row, column] > 0.35 else "black"
             ax.text(column, row, _brief(cells[row, column]), color=colour, in_layout=False, **style)
@@ -92,9 +97,7 @@ def _most_confused(counts: Any) -> Array:
     errors = scipy.sparse.triu(counts + counts.T, k=1).tocoo()
     pairs = np.column_stack(errors.coords)[np.argsort(-errors.data, kind="stable")]
     largest = np.argsort(-counts.sum(axis=1), kind="stable")
-    ranked = np.concatenate([pairs.ravel(), largest])
-    chosen: Array = ranked[np.sort(np.unique(ranked, return_index=True)[1])[:MOST_WITH_NUMBERS]]
-    return chosen
+    return first_distinct(np.concatenate([pairs.ravel(), largest]), MOST_WITH_NUMBERS)
 
 
 def _brief(count: float) -> str:
@@ -121,7 +124,7 @@ def shrinkage_curve(model: LinearDiscriminantAnalysisCV, *, ax: Axes | None = No
     ax.plot(places[on_curve], mean[on_curve], color=COLOURS[0])
     ax.plot(places, mean, "o", color=COLOURS[0], markersize=4, label="mean of folds")
     best = int(np.flatnonzero(order == model.best_index_)[0])
-    chosen = f"chosen: {names[best]} ({model.best_score_:.1%})"
+    chosen = f"chosen: {names[best]} ({percent(model.best_score_)})"
     ax.plot(best, mean[best], "o", color=ink(), fillstyle="none", markersize=11, label=chosen)
     ticks = places[::-1][:: math.ceil(len(places) / MOST_TICKS)][::-1]
     ax.set_xticks(ticks, [names[tick] for tick in ticks], size="small")

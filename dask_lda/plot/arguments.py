@@ -1,6 +1,6 @@
-"""Check what a figure is asked to show."""
+"""Check and choose what a figure is to show."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from numbers import Integral
 from typing import Any
 
@@ -25,7 +25,7 @@ _NEEDS = {
 }
 
 
-def require_model(model: Any, kind: type[DiscriminantModel], figure: str) -> None:
+def require_model(model: Any, kind: Any, figure: str) -> None:
     if not isinstance(model, kind):
         needed, way_out = _NEEDS[kind]
         raise InputError(f"{figure} needs {needed}, but this is a {type(model).__name__}. {way_out}")
@@ -39,10 +39,8 @@ def chosen_components(model: FisherModel, components: Components, usual: int, mo
         raise InputError("the model has no components to show, since no feature varies.")
     if components is None:
         return list(range(min(usual, available)))
-    if _is_whole(components):
-        chosen: list[Any] = list(range(min(int(components), most + 1)))  # type: ignore[arg-type]
-    else:
-        chosen = list(components) if np.iterable(components) else []
+    asked: Any = components
+    chosen = list(range(min(asked, most + 1)) if _is_whole(asked) else asked if np.iterable(asked) else [])
     if not 1 <= len(chosen) <= most or not all(map(_is_whole, chosen)) or len(set(chosen)) < len(chosen):
         raise InputError(
             f"components is {components!r}, but must be a count from 1 to {most}, "
@@ -62,7 +60,7 @@ def _is_whole(value: object) -> bool:
 
 def chosen_classes(known: Array, classes: Any, most: int) -> Array:
     """The positions among the model's classes of those that the caller listed."""
-    wanted = np.atleast_1d(classes if hasattr(classes, "dtype") or np.isscalar(classes) else [*classes])
+    wanted = np.ravel(list(classes) if isinstance(classes, Set) else classes)
     if not 1 <= len(wanted) <= most:
         raise InputError(f"classes lists {len(wanted):,}, but this figure can name from 1 to {most}.")
     positions = positions_in(known, wanted)
@@ -70,4 +68,9 @@ def chosen_classes(known: Array, classes: Any, most: int) -> Array:
         raise InputError(
             f"the classes {wanted[positions < 0].tolist()} are not among the model's, {known[:20].tolist()}."
         )
-    return np.array(list(dict.fromkeys(positions)))
+    return first_distinct(positions, most)
+
+
+def first_distinct(ranked: Array, count: int) -> Array:
+    distinct: Array = ranked[np.sort(np.unique(ranked, return_index=True)[1])[:count]]
+    return distinct

@@ -18,7 +18,7 @@ from dask_lda.plot.arguments import chosen_classes
 from dask_lda.plot.canvas import COLOURS, GREY, ink, open_frame
 from dask_lda.plot.lettering import add_legend, name_axes, name_rows
 from dask_lda.plot.views import View
-from dask_lda.report.names import class_names
+from dask_lda.report.text import class_names
 
 NAMED_OF_MANY = 10
 COVERAGE = 0.95
@@ -114,10 +114,11 @@ def draw_view(ax: Any, view: View, clouds: Clouds, *, ellipses: bool = True, key
     clouds.draw_means(ax, named)
 
     name_axes(ax, view.titles)
+    ax.locator_params(nbins=4 if n_dims == 3 else 6)
     if n_dims == 3:
         ax.set_zlabel(view.titles[2], parse_math=False, usetex=False)
         ax.computed_zorder = False
-        ax.set_box_aspect(None, zoom=0.88)
+        ax.set_box_aspect(None, zoom=0.92)
     else:
         open_frame(ax)
     if n_dims == 1:

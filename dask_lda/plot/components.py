@@ -15,10 +15,10 @@ from dask_lda.core.solve import require_count
 from dask_lda.errors import InputError
 from dask_lda.estimators.fisher import FisherModel
 from dask_lda.estimators.linear import LinearModel
-from dask_lda.plot.arguments import Components, chosen_components, require_model
+from dask_lda.plot.arguments import Components, chosen_components, first_distinct, require_model
 from dask_lda.plot.canvas import COLOURS, GREY, axes_for, ink, new_figure, open_frame
 from dask_lda.plot.lettering import add_legend, name_axes, name_rows
-from dask_lda.report.names import component_name, feature_names
+from dask_lda.report.text import component_name, feature_names
 
 MOST_BARS = 50
 TOP_FEATURES = 15
@@ -75,7 +75,8 @@ def loadings(
 def _draw_bars(ax: Axes, model: LinearModel, values: Array, top: int) -> list[Any]:
     shown, title = np.arange(len(values)), "correlation with the score"
     if len(values) > top:
-        shown = np.argsort(-np.abs(values).max(axis=1), kind="stable")[:top]
+        # The components take turns, or the strongest one's features would fill the figure.
+        shown = first_distinct(np.argsort(-np.abs(values), axis=0, kind="stable").ravel(), top)
         title += f" (strongest {top} of {len(values):,} features)"
     rows, height = np.arange(len(shown)) - 0.4, 0.8 / values.shape[1]
     bars = [
@@ -121,7 +122,7 @@ def loading_images(
     _require_image_shape(shape, model.n_features_in_)
     values = (model.scalings_ if weights else model.loadings_)[:, chosen]
     # A few huge weights, on pixels that hardly vary, would wash out the rest.
-    limits = np.quantile(np.abs(values), 0.99, axis=0) if weights else np.abs(values).max(keepdims=True)[0]
+    limits = np.quantile(np.abs(values), 0.99, axis=0) if weights else np.abs(values).max()
     limits = np.broadcast_to(np.where(limits > 0, limits, 1), len(chosen))
 
     n_columns = min(len(chosen), 5 if len(chosen) <= 20 else 10)

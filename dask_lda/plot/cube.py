@@ -12,8 +12,8 @@ from dask_lda.plot.arguments import Components, chosen_components, require_model
 from dask_lda.plot.canvas import axes_for
 from dask_lda.plot.lettering import name_axes
 from dask_lda.plot.views import discriminant_view
-from dask_lda.report.names import component_name
 from dask_lda.report.passes import thinned_image
+from dask_lda.report.text import component_name
 
 STRETCH = (0.02, 0.98)
 

@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ft2font import FT2Font
 
-from dask_lda.report.names import escaped, short_names
+from dask_lda.report.text import escaped, short_names
 
 NAME_WIDTH = 28
 
@@ -26,11 +26,11 @@ def lettering(ax: Axes, names: Sequence[str], width: int = NAME_WIDTH) -> tuple[
         return short_names(names, width), style
     font = font_manager.FontProperties()
     usual = font_manager.get_font(font_manager.findfont(font))
-    texts = short_names(names, width)
-    families = {c: _family_with(c) for c in set("".join(texts)) if not usual.get_char_index(ord(c))}
+    letters = set("".join(short_names(names, width)))
+    families = {letter: _family_with(letter) for letter in letters if not usual.get_char_index(ord(letter))}
     codes = {ord(character): escaped(character) for character, family in families.items() if family is None}
     style["fontfamily"] = [*font.get_family(), *sorted(set(filter(None, families.values())))]
-    return short_names([text.translate(codes) for text in texts], width + 8), style
+    return short_names([name.translate(codes) for name in names], width), style
 
 
 @functools.lru_cache(4096)
@@ -60,7 +60,7 @@ def name_rows(ax: Axes, names: Sequence[str], **properties: Any) -> None:
 def name_columns(ax: Axes, names: Sequence[str], **properties: Any) -> None:
     """Write one name at each whole x, slanted if they would not fit side by side."""
     texts, style = lettering(ax, names)
-    if max(map(len, texts)) * len(texts) > 48:
+    if max(map(len, texts)) * len(texts) > 40 + len(texts):
         style |= {"rotation": 45 if len(texts) <= 20 else 90, "rotation_mode": "anchor"}
         style |= {"ha": "right", "va": "center"}
     ax.set_xticks(range(len(names)), texts, **style, **properties)

@@ -23,8 +23,8 @@ from dask_lda.plot.canvas import axes_for, ink, new_figure, open_frame
 from dask_lda.plot.clouds import Clouds, draw_view
 from dask_lda.plot.lettering import name_axes
 from dask_lda.plot.views import discriminant_view, principal_view
-from dask_lda.report.names import feature_names
 from dask_lda.report.passes import SEED, default_sample_size
+from dask_lda.report.text import feature_names
 
 MOST_CONNECTORS = 200
 

@@ -9,7 +9,7 @@ from dask_lda.core.arrays import Array
 from dask_lda.core.rules import Affine, Chain, Rule
 from dask_lda.core.statistics import ClassStatistics
 from dask_lda.estimators.fisher import FisherModel
-from dask_lda.report.names import component_name
+from dask_lda.report.text import component_name
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -5,7 +5,6 @@ from typing import Any
 import jinja2
 
 from dask_lda.core.statistics import ClassStatistics
-from dask_lda.report.names import shortened, visible
 from dask_lda.report.tables import (
     class_table,
     component_table,
@@ -14,6 +13,7 @@ from dask_lda.report.tables import (
     model_facts,
     training_tables,
 )
+from dask_lda.report.text import shortened, visible
 
 MOST_ROWS = 10
 

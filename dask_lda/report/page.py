@@ -4,9 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import pandas as pd
-import scipy.sparse
-
 import dask_lda
 from dask_lda import plot
 from dask_lda.core.arrays import Array
@@ -17,8 +14,7 @@ from dask_lda.engine.progress import stage
 from dask_lda.engine.statistics import required_labels
 from dask_lda.errors import InputError
 from dask_lda.estimators.base import DiscriminantModel
-from dask_lda.estimators.comparison import _nearest_centroid as nearest_centroid
-from dask_lda.estimators.comparison import _separation
+from dask_lda.estimators.comparison import nearest_centroid, separation_table
 from dask_lda.estimators.cross_validated import LinearDiscriminantAnalysisCV
 from dask_lda.estimators.fisher import FisherModel
 from dask_lda.estimators.linear import LinearDiscriminantAnalysis, LinearModel
@@ -33,6 +29,7 @@ from dask_lda.report.file import GENERATOR
 from dask_lda.report.passes import survey
 from dask_lda.report.pictures import Picture, picture
 from dask_lda.report.tables import Table
+from dask_lda.report.text import number, percent
 
 MOST_ROWS = 20
 HALF_WIDTH, FULL_WIDTH = 5.8, 12  # inches
@@ -48,10 +45,6 @@ class Section:
     tables: Sequence[Table] = ()
 
 
-def separation_table(statistics: Any, spaces: Spaces) -> Any:
-    return pd.DataFrame([_separation(statistics, axes) for axes in spaces.values()], index=list(spaces))
-
-
 def render_report(model: DiscriminantModel, X: Any = None, y: Any = None, sample_weight: Any = None) -> str:
     """The page for any fitted model. One pass over `X` and `y`, if given, adds points and accuracy."""
     require_model(model, DiscriminantModel, "a report")
@@ -63,11 +56,11 @@ def render_report(model: DiscriminantModel, X: Any = None, y: Any = None, sample
         # A quadratic model has no scores, but its statistics can be seen along the linear ones.
         fisher = model if isinstance(model, FisherModel) else _linear_view(model)
         spaces = _spaces(fisher)
-    facts, sample, counts = tables.model_facts(model), None, []
+    facts, sample, counts = tables.model_facts(model), None, list[Any]()
     if source is not None:
         rules = [model._class_scores(), *(nearest_centroid(statistics, axes) for axes in spaces.values())]
         sample, counts = survey(source, rules, model.classes_)
-        facts["accuracy on the given rows"] = tables.percent(accuracy_of(counts[0]))
+        facts["accuracy on the given rows"] = percent(accuracy_of(counts[0]))
 
     with stage("report"):
         sections = []
@@ -138,17 +131,17 @@ def _scores(
 
 
 def _confusion(counts: Any, classes: Array) -> Picture:
-    size = confusion_size(len(classes))
+    size = confusion_size(classes)
     return picture("Confusion matrix", *size, lambda f: draw_confusion(f.add_subplot(), counts, classes))
 
 
 def _accuracy(model: DiscriminantModel, counts: Any) -> Section:
     text = (
-        f"The model is right on {tables.number(counts.diagonal().sum())} of the "
-        f"{tables.number(counts.sum())} given rows. If it was fitted on these, expect less on new ones."
+        f"The model is right on {number(counts.diagonal().sum())} of the "
+        f"{number(counts.sum())} given rows. If it was fitted on these, expect less on new ones."
     )
     if unknown := counts[-1:].sum():
-        text += f" Rows whose label the fit never saw, {tables.number(unknown)} here, count as wrong."
+        text += f" Rows whose label the fit never saw, {number(unknown)} here, count as wrong."
     by_class = tables.accuracy_table(counts, model.classes_, MOST_ROWS)
     return Section("Accuracy", text, [_confusion(counts, model.classes_)], [by_class])
 
@@ -168,7 +161,7 @@ def _validation(model: LinearDiscriminantAnalysisCV, with_confusion: bool) -> Se
     ]
     if not with_confusion:
         return Section("Cross-validation", text, pictures)
-    counts = scipy.sparse.csr_array(model.confusion_matrix_)
+    counts = model._held_out_counts.tocsr()
     by_class = tables.accuracy_table(counts, model.classes_, MOST_ROWS)
     return Section("Cross-validation", text, [*pictures, _confusion(counts, model.classes_)], [by_class])
 

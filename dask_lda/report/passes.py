@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from dask_lda.core.arrays import Array
-from dask_lda.core.confusion import CountPredictions
+from dask_lda.core.confusion import CountPredictions, require_scored
 from dask_lda.core.rows import RowBlock
 from dask_lda.core.rules import Rule
 from dask_lda.core.sampling import DrawSample
@@ -61,11 +61,6 @@ def survey(source: Source, rules: Sequence[Rule], classes: Array) -> Survey:
     candidates, counts = reduce_source(source.numbered(), both, "scoring", width)
     require_scored(counts[0], classes)
     return sampling.finish(candidates), counts
-
-
-def require_scored(confusion: Any, classes: Array) -> None:
-    if not confusion[:-1].sum():
-        raise InputError(f"no row has one of the model's classes, {classes[:20].tolist()}.")
 
 
 Pixels = list[tuple[Array, Array, Array]]  # rows and columns in the small image, and their values

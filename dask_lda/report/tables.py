@@ -9,7 +9,7 @@ import numpy as np
 from dask_lda.core.arrays import Array, column_squares
 from dask_lda.core.selection import describe_left_out
 from dask_lda.core.statistics import ClassStatistics
-from dask_lda.report.names import class_names, component_name, feature_names, short_names
+from dask_lda.report.text import class_names, component_name, feature_names, number, percent, short_names
 
 NAME_WIDTH = 60
 
@@ -23,17 +23,6 @@ class Table:
     rows: Sequence[Sequence[str]]
     bars: Sequence[float] = ()
     note: str = ""
-
-
-def number(value: float) -> str:
-    if np.isnan(value):
-        return "–"
-    whole = float(value).is_integer() or abs(value) >= 1000
-    return f"{value:,.0f}" if whole and abs(value) < 1e15 else f"{value:.4g}".replace("inf", "∞")
-
-
-def percent(share: float) -> str:
-    return "–" if np.isnan(share) else f"{share:.1%}"
 
 
 def _table(

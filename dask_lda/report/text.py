@@ -1,9 +1,11 @@
-"""Names of classes and features, made fit to show."""
+"""Names and numbers as text that is fit to show."""
 
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable
 from typing import Any
+
+import numpy as np
 
 from dask_lda.core.arrays import Array
 from dask_lda.core.labels import as_text
@@ -30,6 +32,8 @@ def _is_hidden(character: str) -> bool:
 
 def shortened(name: str, width: int) -> str:
     """The middle goes, since names that are alike tend to differ at their ends."""
+    if any(unicodedata.east_asian_width(character) in "WF" for character in name[:width] + name[-width:]):
+        width = width * 2 // 3
     return name if len(name) <= width else f"{name[: width // 2]}…{name[-((width - 1) // 2) :]}"
 
 
@@ -51,3 +55,17 @@ def feature_names(names: Any, columns: Iterable[int]) -> list[str]:
 
 def component_name(component: int) -> str:
     return f"LD{component + 1}"
+
+
+def number(value: float) -> str:
+    if np.isnan(value):
+        return "–"
+    whole = float(value).is_integer() or abs(value) >= 1000
+    return f"{value:,.0f}" if whole and abs(value) < 1e15 else f"{value:.4g}".replace("inf", "∞")
+
+
+def percent(share: float) -> str:
+    """Rounding never makes it all or nothing."""
+    if np.isnan(share):
+        return "–"
+    return ">99.9%" if 0.9995 <= share < 1 - 1e-12 else "<0.1%" if 1e-12 < share < 0.0005 else f"{share:.1%}"
