@@ -83,6 +83,8 @@ def _apply(methods: Sequence[str], application: Application, reading: Reading, r
         open_folder(path, reading.storage_options) for path in (application.model, application.output)
     )
     model = load_model(saved, reading)
+    if not hasattr(model, methods[0]):
+        raise dask_lda.InputError(f"a {type(model).__name__} gives no scores. Use `predict` instead.")
     require_apart(output, [saved])
     features = reading.input(application.source, application.keep or ())
     with runtime.running() as facts:

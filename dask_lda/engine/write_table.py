@@ -67,7 +67,7 @@ class Field:
         variable = xr.Variable(self.dims, values, dict(self.attrs))
         if "missing_label" not in self.attrs:  # coordinates come as they are stored
             variable = xr.decode_cf(xr.Dataset({"values": variable}), decode_coords=False)["values"].variable
-        last = {dim: size for dim, size in variable.sizes.items() if dim not in sizes}
+        last = {str(dim): size for dim, size in variable.sizes.items() if dim not in sizes}
         cells = cast(Any, variable).set_dims({**sizes, **last}).values
         return [self._as_arrow(column) for column in cells.reshape(-1, len(self.columns)).T]
 

@@ -8,10 +8,11 @@ import dask.array as da
 import numpy as np
 import zarr
 
+from dask_lda.core.devices import to_host
 from dask_lda.core.selection import InputOptions
 from dask_lda.errors import InputError
 from dask_lda.sources.columns import Column, DaskColumn, MemoryColumn
-from dask_lda.sources.location import LOCATIONS, Input, is_address
+from dask_lda.sources.location import LOCATIONS, Input, format_of, is_address
 from dask_lda.sources.opened_stores import untouched_store
 from dask_lda.sources.zarr_input import ZarrInput, stored_column
 from dask_lda.storage.folder import open_folder
@@ -20,6 +21,8 @@ from dask_lda.storage.stored_array import StoredArray
 
 def _is_one_of(value: Any, module_name: str, *type_names: str) -> bool:
     """Without importing the module: if the user has not, this is none of its objects."""
+    if value is None or type(value) is np.ndarray:  # the common case must cost nothing
+        return False
     module = sys.modules.get(module_name)
     return isinstance(value, tuple(getattr(module, name) for name in type_names if hasattr(module, name)))
 
@@ -46,9 +49,12 @@ def side_column(values: Any, role: str, feature_shape: tuple[int, ...], options:
                 f"the {role} are given by name, {values!r}, but the features have no named parts."
             )
         location = values if isinstance(values, Input) else Input(values)
+        if format_of(location.location) not in (None, "zarr"):
+            raise InputError(f"the {role} can be a column of a table only if the features are in it too.")
         names = location.feature_list
         group = ZarrInput(location.location, location.storage_options)
         return stored_column(group.main_array(names[0] if names else None, "y"), role, options)
+    values = to_host(values)
     if role == "weights" and np.isscalar(values):
         values = np.broadcast_to(values, feature_shape[:-1])
     if not isinstance(values, np.ndarray | da.Array | zarr.Array) and not is_xarray(values):

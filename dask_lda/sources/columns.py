@@ -11,6 +11,7 @@ import numpy as np
 from dask.task_spec import DataNode, GraphNode, Task, TaskRef
 
 from dask_lda.core.arrays import Array
+from dask_lda.core.devices import is_on_gpu, to_host
 from dask_lda.core.labels import matches
 from dask_lda.core.selection import InputOptions
 from dask_lda.errors import DamagedStoreError, InputError
@@ -37,7 +38,9 @@ def assemble(region: Region, *parts: Part) -> Part:
         for corner in part.absent
         if all(side.start <= start < side.stop for start, side in zip(corner, region, strict=True))
     ]
-    pieces = [part.values[(*within(overlap(region, part.region), part.region), ...)] for part in parts]
+    pieces = [
+        to_host(part.values)[(*within(overlap(region, part.region), part.region), ...)] for part in parts
+    ]
     if len(parts) == 1:
         return Part(region, pieces[0], absent)
     masked = any(np.ma.isMaskedArray(piece) for piece in pieces)
@@ -93,7 +96,7 @@ class DaskColumn(Column):
 
 
 def _checked_block(region: Region, values: Any, name: str) -> Part:
-    values = values if hasattr(values, "tocsr") else np.asanyarray(values)
+    values = values if hasattr(values, "tocsr") or is_on_gpu(values) else np.asanyarray(values)
     if values.shape != shape_of(region):
         raise InputError(
             f"a block of {name} has shape {values.shape}, but its Dask array says {shape_of(region)}. "

@@ -180,9 +180,7 @@ def open_csv(file: StoredFile, location: Input) -> Table:
     with _text(file, _from_the_top(file), encoding) as text:
         lines = io.StringIO(_next_lines(text, HEAD_CHARACTERS), newline="").readlines()
     if any("\0" in line for line in lines):
-        raise InputError(
-            f"{file} is not {encoding} text. If it is utf-16, say so with encoding (--encoding)."
-        )
+        raise InputError(f"{file} holds NUL bytes. If it is utf-16 text, say so with encoding (--encoding).")
     delimiter = _delimiter(lines, location)
     reader = csv.reader(lines, delimiter=delimiter)
     try:

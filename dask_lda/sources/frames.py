@@ -16,7 +16,7 @@ from dask.task_spec import Task, TaskRef
 from dask_lda.core.arrays import Array, rounding_of
 from dask_lda.core.statistics import columns_named
 from dask_lda.errors import InputError
-from dask_lda.sources.array_columns import is_lazy_frame
+from dask_lda.sources.array_columns import is_frame, is_lazy_frame
 from dask_lda.sources.base import ROLES
 from dask_lda.sources.table import as_labels, not_numbers
 
@@ -47,8 +47,7 @@ def frame_arrays(frame: Any, sides: Sequence[Any], fitted: tuple[str, ...] | Non
     types = [_feature_dtype(name, dtypes[name]) for name in columns]
     dtype = np.result_type(*set(types)) if types else np.dtype(float)
 
-    in_frame = [isinstance(side, str) or _lines_up(side, frame) for side in sides]
-    inner = [side if inside else None for side, inside in zip(sides, in_frame, strict=True)]
+    inner = [side if _is_paired(side, role, frame) else None for side, role in zip(sides, ROLES, strict=True)]
     if is_lazy_frame(frame):
         features, *found = _lazy_arrays(frame, columns, dtype, inner)
     else:
@@ -58,10 +57,19 @@ def frame_arrays(frame: Any, sides: Sequence[Any], fitted: tuple[str, ...] | Non
     return FrameArrays(features, merged, tuple(columns) if has_names else None, rounding)
 
 
-def _lines_up(side: Any, frame: Any) -> bool:
+def _is_paired(side: Any, role: str, frame: Any) -> bool:
+    """Whether it is a column of the frame, or a series whose index can be compared with the frame's."""
+    if not is_frame(side) or side.ndim != 1:
+        return isinstance(side, str)
     if not is_lazy_frame(frame):
-        return isinstance(side, pd.Series) and len(side) == len(frame)
-    return is_lazy_frame(side) and side.ndim == 1 and side.npartitions == frame.npartitions
+        return not is_lazy_frame(side) and len(side) == len(frame)
+    if not is_lazy_frame(side) or side.npartitions != frame.npartitions:
+        raise InputError(
+            f"the features are in {frame.npartitions:,} partitions and the {role} are not, so their rows "
+            f"cannot be matched. Assign the {role} to the frame and name that column; or, to pair them by "
+            "position, pass them as an array."
+        )
+    return True
 
 
 def _feature_dtype(name: Any, kind: Any) -> np.dtype[Any]:
@@ -100,6 +108,8 @@ def series_values(series: Any) -> Any:
     kind = series.dtype.categories.dtype if isinstance(series.dtype, pd.CategoricalDtype) else series.dtype
     if isinstance(series.dtype, np.dtype) or kind == np.dtype(object):
         return np.asarray(series)
+    if isinstance(kind, pd.IntervalDtype | pd.PeriodDtype):  # as text, which a saved model can hold
+        series = series.astype("string")
     return as_labels(pa.array(series))
 
 

@@ -20,7 +20,7 @@ ROW_BYTES = 256  # a guess, which only sets the size of a batch
 
 def read_kept(runs: Sequence[Run], schema: pa.Schema) -> pa.Table:
     batches = (batch for run in runs for batch, _ in run.batches(schema.names, ROW_BYTES))
-    return pa.concat_tables(batch.select(schema.names).cast(schema) for batch in batches)
+    return pa.concat_tables(pa.table(batch.select(schema.names)).cast(schema) for batch in batches)
 
 
 def kept_variables(schema: pa.Schema, nodes: Sequence[Task], sizes: Sequence[int]) -> dict[str, Variable]:

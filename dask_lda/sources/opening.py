@@ -10,6 +10,8 @@ import scipy.sparse
 import zarr
 
 from dask_lda.core.arrays import Array
+from dask_lda.core.devices import is_on_gpu
+from dask_lda.core.labels import as_text
 from dask_lda.core.selection import InputOptions
 from dask_lda.core.statistics import columns_named
 from dask_lda.errors import InputError
@@ -52,6 +54,10 @@ class Request:
 
 
 def open_source(features: Any, request: Request) -> Source:
+    if type(features) is np.ndarray and all(
+        side is None or type(side) is np.ndarray for side in request.sides
+    ):
+        return _open_sized(features, request, None, None)  # a call on one row must be quick
     names = rounding = None
     if is_frame(features):
         from dask_lda.sources.frames import frame_arrays
@@ -77,7 +83,8 @@ def _open_sized(
         return _open_location(features if isinstance(features, Input) else Input(features), request)
     if is_xarray(features):
         return _open_xarray(features, request)
-    if not isinstance(features, np.ndarray | da.Array | zarr.Array) or features.dtype.kind == "O":
+    is_array = isinstance(features, np.ndarray | da.Array | zarr.Array) or is_on_gpu(features)
+    if not is_array or features.dtype.kind == "O":
         features = _as_numbers(features)
     return open_columns([_feature_column(features, request)], request, names=names, rounding=rounding)
 
@@ -223,7 +230,9 @@ def open_columns(
     if not stacked:
         axis = find_feature_axis(first, sides[0], options.feature_dim, request.feature_dim)
         if names is None and first.dims and (index := first.index(first.dims[axis])) is not None:
-            names = index.astype(str).tolist()
+            # Dates are named alike whatever unit they are held in.
+            texts = np.datetime_as_string(index, "auto") if index.dtype.kind == "M" else as_text(index)
+            names = texts.tolist()
     for other in features[1:]:
         if align(other, first, None) != tuple(range(len(first.shape))):
             raise InputError(f"{other.name} has dimensions {other.dims}, but {first.name} has {first.dims}.")

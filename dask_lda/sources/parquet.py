@@ -1,8 +1,9 @@
 """Parquet files and partitioned folders. A row group is a piece, and opening reads only the footers."""
 
 import functools
+import itertools
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ from dask_lda.sources.base import MiB
 from dask_lda.sources.files import Place, StoredFile
 from dask_lda.sources.location import format_of
 from dask_lda.sources.table import Piece, Table, is_list, storage_type
+from dask_lda.storage.folder import with_retries
 
 BATCH_BYTES = 16 * MiB
 FOOTERS_IN_FLIGHT = 16
@@ -31,7 +33,24 @@ def _decoding(file: StoredFile) -> Iterator[None]:
     except (DaskLDAError, MemoryError):
         raise
     except (pa.ArrowException, OSError) as error:
+        if getattr(error, "errno", None) is not None:  # the disk failed, not the decoding
+            raise
         raise DamagedStoreError(f"{file} is damaged, unfinished or not Parquet: {error}") from None
+
+
+def _retried(start: Callable[[], Iterator[Any]], what: str) -> Iterator[Any]:
+    """The batches that `start` gives. After a failed read it starts again, and passes over those given."""
+    batches, n_given = None, 0
+
+    def advance() -> Any:
+        nonlocal batches
+        running, batches = batches or itertools.islice(start(), n_given, None), None
+        batch, batches = next(running, None), running
+        return batch
+
+    while (batch := with_retries(advance, lambda: what)) is not None:
+        n_given += 1
+        yield batch
 
 
 @functools.lru_cache(maxsize=16)
@@ -53,28 +72,35 @@ class RowGroup(Piece):
     def __post_init__(self) -> None:
         self.file = str(self.stored)
 
-    def batches(self, columns: Sequence[str], row_bytes: int) -> Iterator[pa.Table]:
-        footer, remote = _footer(self.stored), self.stored.place.is_remote
+    def batches(self, columns: Sequence[str], row_bytes: int) -> Iterator[pa.RecordBatch]:
+        footer = _footer(self.stored)
         if self.number >= footer.num_row_groups or footer.row_group(self.number).num_rows != self.n_rows:
             raise self.stored.changed()
         own = [name for name in columns if name not in self.keys]
-        with _decoding(self.stored), self.stored.open() as stream:
+        batch_rows = max(1024, BATCH_BYTES // row_bytes)
+        for batch in _retried(lambda: self._decode(footer, own, batch_rows), f"read {self.file}"):
+            if batch.num_columns < len(own):
+                absent = next(name for name in own if name not in batch.schema.names)
+                raise InputError(f"{self.file} has no column {absent!r}, though other files have.")
+            for name in self.keys.keys() & columns:
+                batch = batch.append_column(name, pa.repeat(self.keys[name], len(batch)))
+            yield batch
+
+    def _decode(self, footer: pq.FileMetaData, columns: list[str], batch_rows: int) -> Iterator[Any]:
+        place = self.stored.place
+        with (
+            _decoding(self.stored),
+            self.stored.open() if place.is_remote else pa.OSFile(place.path) as stream,
+        ):
             # Object storage wants few large requests; a disk lets a huge row group be read in part.
             reader = pq.ParquetFile(
                 stream,
                 metadata=footer,
-                pre_buffer=remote,
-                buffer_size=0 if remote or self.n_bytes < 8 * BATCH_BYTES else MiB // 4,
+                pre_buffer=place.is_remote,
+                buffer_size=0 if place.is_remote or self.n_bytes < 8 * BATCH_BYTES else MiB // 4,
                 page_checksum_verification=True,
             )
-            batch_rows = max(1024, BATCH_BYTES // row_bytes)
-            for batch in reader.iter_batches(batch_rows, [self.number], own, use_threads=False):
-                if batch.num_columns < len(own):
-                    absent = next(name for name in own if name not in batch.schema.names)
-                    raise InputError(f"{self.file} has no column {absent!r}, though other files have.")
-                for name in self.keys.keys() & columns:
-                    batch = batch.append_column(name, pa.repeat(self.keys[name], len(batch)))
-                yield pa.Table.from_batches([batch])
+            yield from reader.iter_batches(batch_rows, [self.number], columns, use_threads=False)
 
     def identity(self) -> str:
         return self.stored.identity(self.number, {name: repr(key) for name, key in self.keys.items()})

@@ -10,6 +10,7 @@ import numpy as np
 from dask.task_spec import Task, TaskRef
 
 from dask_lda.core.arrays import Array, rounding_of
+from dask_lda.core.devices import to_host
 from dask_lda.core.rows import Naming, RowBlock
 from dask_lda.core.selection import InputOptions, select_rows
 from dask_lda.errors import InputError
@@ -35,7 +36,7 @@ class Partition(Span):
                     f"{self.naming.part or 'a partition'} has {n_rows:,} rows of features but "
                     f"{len(side):,} {role}. Were they filtered alike? If so, call compute_chunk_sizes()."
                 )
-        labels, weights, groups = self.sides
+        labels, weights, groups = map(to_host, self.sides)
         positions = range(n_rows)
         block = RowBlock(
             as_rows(self.features, 1), positions, labels, as_weights(weights), groups, self.naming

@@ -24,7 +24,10 @@ class Piece(ABC):
 
     @abstractmethod
     def batches(self, columns: Sequence[str], row_bytes: int) -> Iterator[pa.Table]:
-        """The columns, a few megabytes at a time. `row_bytes` is the size of a decoded row."""
+        """The columns as Arrow tables or record batches, a few megabytes at a time.
+
+        `row_bytes` is the size of a decoded row.
+        """
 
     @abstractmethod
     def identity(self) -> str:

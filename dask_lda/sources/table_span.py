@@ -92,18 +92,21 @@ class TableSpan(Span):
                     block = RowBlock(features, positions, labels, as_weights(weights), groups, naming)
                     yield select_rows(block, layout.options)
 
-    def _features(self, batch: pa.Table, naming: Naming, positions: range, scratch: Scratch) -> Array:
-        layout, parts = self.layout, []
-        for name, width in layout.features.items():
-            if width is None:
-                parts.append(as_floats(layout.conversion.numbers(batch[name], name, naming, positions))[None])
-            else:
-                parts.append(as_vectors(batch[name], width, name, naming, positions).T)
+    def _features(self, batch: Any, naming: Naming, positions: range, scratch: Scratch) -> Array:
+        layout = self.layout
+        columns = batch.select(layout.features).columns
+        parts = [
+            as_floats(layout.conversion.numbers(column, name, naming, positions))[None]
+            if width is None
+            else as_vectors(column, width, name, naming, positions).T
+            for (name, width), column in zip(layout.features.items(), columns, strict=True)
+        ]
         if len(parts) == 1:
-            columns = parts[0].astype(layout.dtype, copy=False)
-        else:
-            columns = np.concatenate(parts, out=scratch.array((layout.width, len(batch)), layout.dtype))
-        return (columns if layout.order is None else columns[layout.order]).T
+            rows = parts[0].astype(layout.dtype, copy=False).T
+        else:  # columns that lay a power of two apart would evict each other from the cache
+            padded = scratch.array((layout.width, 16 * (-(-len(batch) // 16) | 1)), layout.dtype)
+            rows = np.concatenate(parts, out=padded[:, : len(batch)]).T
+        return rows if layout.order is None else rows[:, layout.order]
 
     def _sides(self, batch: pa.Table, naming: Naming, positions: range) -> Iterator[Any]:
         conversion = self.layout.conversion

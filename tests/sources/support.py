@@ -1,11 +1,12 @@
 """The same data in the shapes that people keep it in."""
 
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import xarray as xr
-from fsspec.implementations.local import LocalFileSystem
 
 from dask_lda import LinearDiscriminantAnalysis
 
@@ -31,14 +32,13 @@ def save(dataset, path, **options):
     return path
 
 
-def watch_reads(monkeypatch, fail=lambda: None):
-    """Count the reads of each local file, other than of its end, where a Parquet footer lies."""
-    reads, cat_file = Counter(), LocalFileSystem.cat_file
+def watch_row_groups(monkeypatch):
+    """Count, for each local Parquet file, the row groups that are read."""
+    reads, open_file = Counter(), pa.OSFile
 
-    def counting(self, path, start=None, end=None, **options):
-        fail()
-        reads[path.rpartition("/")[2]] += end != self.size(path)
-        return cat_file(self, path, start, end, **options)
+    def counting(path, mode="r"):
+        reads.update([Path(path).name] * (mode == "r"))
+        return open_file(path, mode)
 
-    monkeypatch.setattr(LocalFileSystem, "cat_file", counting)
+    monkeypatch.setattr(pa, "OSFile", counting)
     return reads

@@ -89,6 +89,13 @@ def test_features_are_matched_by_their_coordinate(cube, tmp_path):
         model.transform(cube.isel(band=slice(1, None)))
 
 
+def test_dates_name_features_alike_in_memory_and_in_a_store(cube, tmp_path):
+    cube = cube.assign_coords(band=pd.date_range("2020", periods=6, unit="s"))
+    model = fit(cube, "truth")
+    assert model.feature_names_in_[1] == "2020-01-02"
+    assert_allclose(model.transform(save(cube, tmp_path)), model.transform(cube), atol=1e-12)
+
+
 def test_a_model_of_a_frame_applies_to_variables(data, tmp_path):
     frame = frame_of(*data)
     model, dataset = fit(frame, "y"), frame.iloc[:, ::-1].to_xarray()

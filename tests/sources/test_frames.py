@@ -77,6 +77,16 @@ def test_labels_that_were_filtered_otherwise_are_refused(frame):
         fit(lazy[lazy.odd == 0][["f0", "f1"]], lazy[lazy.odd == 1].y)
 
 
+def test_labels_in_other_partitions_are_refused(frame):
+    for labels in (frame.y, dd.from_pandas(frame.y, 2)):
+        with pytest.raises(InputError, match="3 partitions and the labels are not"):
+            fit(dd.from_pandas(frame[["f0", "f1"]], 3), labels)
+
+
+def test_binned_labels(frame):
+    assert fit(frame[["f0"]], pd.cut(frame.f0, [-9, 3, 19])).classes_.tolist() == ["(-9, 3]", "(3, 19]"]
+
+
 def test_each_partition_is_computed_once(frame):
     reads = []
 

@@ -1,3 +1,4 @@
+import errno
 import itertools
 
 import numpy as np
@@ -13,8 +14,8 @@ from dask_lda import DamagedStoreError, Input, InputError, LinearDiscriminantAna
 from dask_lda.core.selection import InputOptions
 from dask_lda.engine.reduce import reduce_source
 from dask_lda.sources.opening import Request, open_source
-from tests.sources.support import fit, frame_of, watch_reads
-from tests.support import assert_same_model, run_json
+from tests.sources.support import fit, frame_of, watch_row_groups
+from tests.support import assert_same_model, blobs, run_json
 
 
 @pytest.fixture
@@ -42,30 +43,29 @@ def test_a_checkpointed_fit_reads_only_new_files(folder, frame, tmp_path, monkey
         reads.clear()
         return LinearDiscriminantAnalysis().fit(folder, "y", checkpoint=tmp_path / "kept")
 
-    reads = watch_reads(monkeypatch)
+    reads = watch_row_groups(monkeypatch)
     refit()
-    assert len(+reads) == 3
+    assert list(reads.values()) == [3, 3, 3]
     assert_same_model(refit(), fit(frame, "y"))
-    assert (len(reads), +reads) == (3, {})  # the footers, and nothing else
+    assert not reads
     frame[:90].to_parquet(folder / "part-0.parquet")  # before the others, so that all their rows move
     assert_same_model(refit(), fit(pd.concat([frame, frame[:90]]), "y"))
-    assert set(+reads) == {"part-0.parquet"}
+    assert set(reads) == {"part-0.parquet"}
     frame[:200].assign(f0=1.0).to_parquet(folder / "part-2.parquet")
     refit()
-    assert set(+reads) == {"part-2.parquet"}
+    assert set(reads) == {"part-2.parquet"}
 
 
 def test_an_appended_projection_reads_only_new_files(folder, frame, tmp_path, monkeypatch):
-    model, reads = fit(frame, "y"), watch_reads(monkeypatch)
+    model, reads = fit(frame, "y"), watch_row_groups(monkeypatch)
 
     def project(*frames):
         reads.clear()
         dask_lda.to_zarr(model.transform(folder), tmp_path / "out", append=True)
         assert_allclose(xr.open_zarr(tmp_path / "out").scores, model.transform(pd.concat(frames)), atol=1e-12)
-        return set(+reads)
+        return set(reads)
 
     project(frame)
-    assert project(frame) == set()
     assert project(frame) == set()
     frame[:200].to_parquet(folder / "part-11.parquet")
     assert project(frame, frame[:200]) == {"part-11.parquet"}
@@ -135,15 +135,20 @@ def test_the_index_of_a_frame_is_no_feature_and_names_set_the_order(frame, tmp_p
         assert_array_equal(model.predict(Input(tmp_path / "a.parquet", features)), model.predict(frame))
 
 
-def test_reads_are_retried(folder, frame, monkeypatch):
-    calls = itertools.count()
+def test_a_read_that_fails_midway_is_retried(tmp_path, monkeypatch):
+    frame, calls, iter_batches = frame_of(*blobs(4000)), itertools.count(), pq.ParquetFile.iter_batches
 
-    def fail():
-        if next(calls) % 19 == 0:
-            raise ConnectionResetError
+    def unsteady(*arguments, **options):
+        for batch in iter_batches(*arguments, **options):
+            if next(calls) == 2:
+                raise OSError(errno.EIO, "Input/output error")
+            yield batch
 
-    watch_reads(monkeypatch, fail)
-    assert_same_model(fit(folder, "y"), fit(frame, "y"))
+    frame.to_parquet(tmp_path / "a.parquet")
+    monkeypatch.setattr("dask_lda.sources.parquet.BATCH_BYTES", 1)
+    monkeypatch.setattr(pq.ParquetFile, "iter_batches", unsteady)
+    assert_same_model(fit(tmp_path / "a.parquet", "y"), fit(frame, "y"))
+    assert next(calls) == 3 + 4
 
 
 def test_bad_folders(folder, frame):
