@@ -22,6 +22,7 @@ from dask_lda.report.text import class_names, percent
 MOST_CLASSES = 40
 MOST_WITH_NUMBERS = 20
 MOST_TICKS = 12
+SHARE_TICKS = (0, 0.01, 0.1, 0.25, 0.5, 1)
 
 
 def confusion_matrix(
@@ -43,7 +44,7 @@ def confusion_matrix(
     if X is not None:
         (counts,) = model._count_predictions([model._class_scores()], X, y, sample_weight)
     elif isinstance(model, LinearDiscriminantAnalysisCV) and y is None:
-        counts = model._held_out_counts.tocsr()
+        counts = model._held_out_counts
     else:
         raise InputError(
             "X is None, but plot.confusion_matrix needs rows to predict. Pass X and y; "
@@ -63,7 +64,7 @@ def confusion_size(classes: Array) -> tuple[float, float]:
 
 def draw_confusion(ax: Axes, counts: Any, classes: Array, shown: Array | None = None) -> None:
     """`counts` is sparse, with or without a last row for labels that are no class."""
-    title, counts = f"accuracy {percent(accuracy_of(counts))}", counts.tocsr()[: len(classes)]
+    title, counts = f"accuracy {percent(accuracy_of(counts))}", counts[: len(classes)]
     if shown is None and len(classes) > MOST_CLASSES:
         shown = _most_confused(counts)
         title += f"; the {len(shown)} most confused of {len(classes):,} classes"
@@ -73,13 +74,8 @@ def draw_confusion(ax: Axes, counts: Any, classes: Array, shown: Array | None = 
     shares = cells / np.where(totals > 0, totals, 1)[:, None]
     # On a linear scale, errors of a few percent would not show.
     image = ax.imshow(shares, cmap="Blues", norm=PowerNorm(0.5, 0, 1), interpolation="none", aspect="auto")
-    scale: dict[str, Any] = {
-        "ticks": [0, 0.01, 0.1, 0.25, 0.5, 1],
-        "format": PercentFormatter(1),
-        "pad": 0.03,
-        "aspect": 30,
-    }
-    ax.figure.colorbar(image, ax=ax, label="share of the true class", **scale)
+    bar = ax.figure.colorbar(image, ax=ax, label="share of the true class", pad=0.03, aspect=30)
+    bar.set_ticks(SHARE_TICKS, labels=[f"{share:.0%}" for share in SHARE_TICKS])
     size = "medium" if len(shown) <= 10 else "small" if len(shown) <= MOST_WITH_NUMBERS else "x-small"
     if len(shown) <= MOST_WITH_NUMBERS:
         style: dict[str, Any] = {"ha": "center", "va": "center", "size": min(10, 140 / len(shown))}

@@ -6,6 +6,7 @@ import jinja2
 
 from dask_lda.core.statistics import ClassStatistics
 from dask_lda.report.tables import (
+    Table,
     class_table,
     component_table,
     data_facts,
@@ -32,24 +33,17 @@ def model_call(model: Any) -> str:
 
 
 def model_html(model: Any) -> str:
-    if model._unsolved is not None:  # `partial_fit` has statistics, but no model yet
-        return _statistics_card(
-            model_call(model), model.statistics_, {"not solved": visible(model._unsolved)}
-        )
+    model._require_fitted()
     components = [component_table(model, MOST_ROWS)] if len(getattr(model, "eigenvalues_", ())) else []
     return _card(model_call(model), model_facts(model), components + training_tables(model, MOST_ROWS))
 
 
 def statistics_html(statistics: ClassStatistics) -> str:
-    scatter = "for each class" if statistics.per_class else "pooled"
-    return _statistics_card("ClassStatistics", statistics, {"scatter": scatter})
-
-
-def _statistics_card(title: str, statistics: ClassStatistics, more: dict[str, str]) -> str:
+    facts = data_facts(statistics, statistics.n_features)
+    facts["scatter"] = "for each class" if statistics.per_class else "pooled"
     tables = [table(statistics, MOST_ROWS) for table in (class_table, feature_table) if statistics.n_rows]
-    facts = {name: shortened(text, 300) for name, text in more.items()}
-    return _card(title, data_facts(statistics, statistics.n_features) | facts, tables)
+    return _card("ClassStatistics", facts, tables)
 
 
-def _card(title: str, facts: dict[str, str], tables: list[Any]) -> str:
+def _card(title: str, facts: dict[str, str], tables: list[Table]) -> str:
     return TEMPLATES.get_template("card.html").render(title=title, facts=facts, tables=tables)

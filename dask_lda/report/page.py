@@ -161,7 +161,7 @@ def _validation(model: LinearDiscriminantAnalysisCV, with_confusion: bool) -> Se
     ]
     if not with_confusion:
         return Section("Cross-validation", text, pictures)
-    counts = model._held_out_counts.tocsr()
+    counts = model._held_out_counts
     by_class = tables.accuracy_table(counts, model.classes_, MOST_ROWS)
     return Section("Cross-validation", text, [*pictures, _confusion(counts, model.classes_)], [by_class])
 

@@ -84,8 +84,9 @@ class ThinPixels:
         for block in filter(len, blocks):
             rows, columns = np.divmod(block.row_numbers, self.shape[1])
             kept = np.flatnonzero((rows % self.step == 0) & (columns % self.step == 0))
-            values = self.rule.apply(block if self.step == 1 else block.take(kept), self.allow_missing)
-            pixels.append((rows[kept] // self.step, columns[kept] // self.step, values))
+            if len(kept):
+                values = self.rule.apply(block if self.step == 1 else block.take(kept), self.allow_missing)
+                pixels.append((rows[kept] // self.step, columns[kept] // self.step, values))
         return pixels
 
     def merge(self, parts: Sequence[Pixels]) -> Pixels:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import matplotlib.style
 from matplotlib.figure import Figure
+from matplotlib.layout_engine import ConstrainedLayoutEngine
 
 from dask_lda.plot.lettering import BrowserFigure
 
@@ -35,7 +36,7 @@ def picture(description: str, width: float, height: float, draw: Callable[[Figur
     image = io.BytesIO()
     with _drawing, matplotlib.style.context(["default", STYLE]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from|Matplotlib currently does not support")
-        figure = BrowserFigure((width, height), layout="constrained")
+        figure = BrowserFigure((width, height), layout=ConstrainedLayoutEngine(w_pad=0.1, h_pad=0.1))
         draw(figure)
         figure.savefig(image, format="svg", dpi=160, metadata=NO_METADATA)
     size = (round(inches * PIXELS_PER_INCH) for inches in (width, height))
