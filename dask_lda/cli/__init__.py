@@ -7,11 +7,14 @@ from dask_lda.cli.demo import demo
 from dask_lda.cli.evaluate import evaluate
 from dask_lda.cli.fitting import fit, merge, stats
 from dask_lda.cli.info import info
+from dask_lda.cli.report import report
 from dask_lda.cli.run import run
 from dask_lda.cli.runtime import Commands
 
 
-@click.group(cls=Commands, commands=[demo, fit, transform, predict, stats, merge, evaluate, info, run])
+@click.group(
+    cls=Commands, commands=[demo, fit, transform, predict, stats, merge, evaluate, info, report, run]
+)
 @click.version_option(package_name="dask-lda")
 def main() -> None:
     """Fisher's linear discriminant analysis for data that does not fit one machine.

@@ -114,12 +114,15 @@ class Scheduler:
     ) -> list[Any]:
         from distributed import KilledWorker
         from distributed.comm.core import CommClosedError
+        from distributed.scheduler import NoWorkerError
 
         for _ in range(CLUSTER_ATTEMPTS):
             try:
                 return self._attempt(graph, outputs, list(pending), finished)
             except KilledWorker as error:  # a task was unlucky enough to be on several workers as they died
                 killed = error
+            except NoWorkerError:
+                raise TransientError("the cluster had no workers for too long. Start some.") from None
             except Exception as error:
                 if self.client.status != "running" or isinstance(error, CommClosedError | CancelledError):
                     raise _cluster_lost() from error

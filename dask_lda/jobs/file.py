@@ -3,7 +3,7 @@
 import difflib
 import os
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_args
 
@@ -18,6 +18,7 @@ from pydantic import (
 )
 
 from dask_lda.errors import InputError
+from dask_lda.sources.location import Input, is_address
 
 
 def _beside_the_file(location: str, info: ValidationInfo) -> str:
@@ -28,7 +29,7 @@ def _beside_the_file(location: str, info: ValidationInfo) -> str:
 def _name_or_path(name: str, info: ValidationInfo) -> str:
     """An array may be named within its group, or by a path of its own."""
     path = _beside_the_file(name, info)
-    return path if ("/" in name or name.endswith(".zarr")) and os.path.exists(path) else name
+    return path if is_address(name) and os.path.exists(path) else name
 
 
 Location = Annotated[str, Field(min_length=1), AfterValidator(_beside_the_file)]
@@ -40,9 +41,29 @@ class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True, frozen=True)
 
 
-class InputSection(Section):
-    source: Location
+class SourceSection(Section):
+    """Where a stage's rows lie. Apart from `source`, the keys are those of `Input`."""
+
+    source: Location | None = None
     features: Name | list[Name] | None = None
+    format: str | None = None
+    sheet: str | None = None
+    header: bool | None = None
+    skip_rows: int | None = None
+    delimiter: str | None = None
+    decimal: str | None = None
+    encoding: str | None = None
+    text_labels: bool | None = None
+    multiline: bool | None = None
+
+    @property
+    def reading(self) -> dict[str, Any]:
+        return self.model_dump(include=set(SourceSection.model_fields), exclude_none=True)
+
+
+class InputSection(SourceSection):
+    source: Location
+    exclude: list[str] = []
     labels: Name = "y"
     weights: Name | None = None
     groups: Name | None = None
@@ -71,17 +92,13 @@ class ModelSection(Section):
         return dict(self.model_extra or {})
 
 
-class EvaluateSection(Section):
-    source: Location | None = None
-    features: Name | list[Name] | None = None
+class EvaluateSection(SourceSection):
     labels: Name | None = None
     weights: Name | None = None
     min_accuracy: float = Field(default=0, ge=0, le=1)
 
 
-class ProjectSection(Section):
-    source: Location | None = None
-    features: Name | list[Name] | None = None
+class ProjectSection(SourceSection):
     results: list[Result] | None = None
     keep: list[Name] = []
 
@@ -111,6 +128,14 @@ class Job(Section):
         if self.input.groups and self.model.method != "cv":
             raise ValueError('input.groups needs model.method = "cv"')
         return self
+
+    def location_of(self, section: SourceSection, keep: Sequence[str] = ()) -> Input:
+        """A stage reads the input as the fit does. Another source shares only the names of the features."""
+        inherited: dict[str, Any] = self.input.reading | {"exclude": self.input.exclude}
+        if section.source not in (None, self.input.source):
+            inherited = {"features": self.input.features}
+        keys = inherited | section.reading
+        return Input(keys.pop("source"), keep=keep, storage_options=self.storage_options, **keys)
 
 
 def read_job(path: str | os.PathLike[str]) -> Job:

@@ -4,7 +4,7 @@ import math
 import os
 from typing import Any
 
-from dask_lda.engine.apply import origin_of
+from dask_lda.engine.apply import LARGEST_RESULT, origin_of
 from dask_lda.engine.reduce import task_memory
 from dask_lda.engine.statistics import CheckpointedPass, summarise
 from dask_lda.engine.write import count_chunks
@@ -70,8 +70,10 @@ def _plan_fit(stages: Stages, rows: Rows, is_known: bool) -> dict[str, Any]:
 
 def _plan_projection(stages: Stages, rows: Rows, model: Any, is_current: bool) -> dict[str, Any]:
     passes = len(stages.results)
-    if model is None or rows.source.n_rows is None:  # a new model changes every chunk
-        return _plan(rows, len(rows.plan.spans), is_current, rows.plan.block_bytes, passes)
+    if model is None:  # a new one changes every chunk; its results are taken to be as wide as the features
+        n_tasks = len(rows.plan.spans)
+        result_bytes = min(LARGEST_RESULT, (rows.source.n_bytes or math.inf) / max(1, n_tasks))
+        return _plan(rows, n_tasks, 0, rows.plan.block_bytes + 2 * result_bytes, passes)
     result = stages.lazy_results(model, rows)[0]
     n_chunks, n_done = count_chunks(result, stages.runs.upcoming().part(OUTPUT), stages.reusable_output())
     origin = origin_of(result)

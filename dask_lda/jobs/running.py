@@ -58,8 +58,7 @@ def _pass_gate(stages: Stages, model: Any) -> dict[str, Any]:
 
 def _write_parts(stages: Stages, model: Any, run: Run, require_held: Callable[[], None]) -> dict[str, Any]:
     """Write the run's output, model and report over those of any earlier attempt. Say where they are."""
-    require_held()
-    stages.project(model, run)
+    stages.project(model, run, require_held)
     report = _report(stages, model) if stages.job.output.report else None
     require_held()
     remove_group(run.part(MODEL))
@@ -78,4 +77,4 @@ def _report(stages: Stages, model: Any) -> str:
     # The input itself may be a terabyte, which is not read once more for the sake of pictures.
     if stages.evaluation is None or stages.accuracy_on == "input":
         return render_report(model)
-    return render_report(model, *stages.evaluation.arguments[:2])
+    return render_report(model, *stages.evaluation.arguments)

@@ -1,6 +1,7 @@
 """The stages of a job, each of which is skipped if its result for the same input is at hand."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import dask_lda
@@ -10,10 +11,9 @@ from dask_lda.errors import InputError
 from dask_lda.estimators.from_statistics import StatisticsModel
 from dask_lda.estimators.loading import load
 from dask_lda.estimators.methods import make_estimator
-from dask_lda.jobs.file import EvaluateSection, Job, ProjectSection
+from dask_lda.jobs.file import EvaluateSection, Job
 from dask_lda.jobs.rows import Rows
 from dask_lda.jobs.runs import MODEL, OUTPUT, Run, Runs, remove_group
-from dask_lda.sources.location import Input
 from dask_lda.sources.opening import Request
 from dask_lda.storage.digest import digest
 from dask_lda.storage.folder import Folder, open_folder
@@ -50,9 +50,9 @@ class Stages:
         if job.evaluate is not None and self.accuracy_on != "folds":
             weights = job.evaluate.weights or (job.input.weights if self.accuracy_on == "input" else None)
             sides = (job.evaluate.labels or job.input.labels, weights, None)
-            self.evaluation = Rows(self._location(job.evaluate), like_the_fit(sides))
+            self.evaluation = Rows(job.location_of(job.evaluate), like_the_fit(sides))
         if self.results:
-            self.projection = Rows(self._location(job.project), like_the_fit())
+            self.projection = Rows(job.location_of(job.project, job.project.keep), like_the_fit())
         for rows in self.rows:
             require_apart(self.runs.folder, rows.source.folders)
 
@@ -68,8 +68,7 @@ class Stages:
     def accuracy_on(self) -> str:
         """Rows that are held out, the folds of a cross-validated fit, or else the input itself."""
         job, section = self.job, self.job.evaluate or EvaluateSection()
-        own = self._location(section)
-        if (own.location, own.features) != (job.input.source, job.input.features):
+        if job.location_of(section) != job.location_of(job.input):
             return "held-out rows"
         return "folds" if job.model.method == "cv" and not (section.labels or section.weights) else "input"
 
@@ -96,15 +95,10 @@ class Stages:
             )
         return list(dict.fromkeys(results))
 
-    def _location(self, section: EvaluateSection | ProjectSection) -> Input:
-        job = self.job
-        source, features = section.source or job.input.source, section.features or job.input.features
-        return Input(source, features, getattr(section, "keep", ()), storage_options=job.storage_options)
-
     def _training_rows(self, options: InputOptions) -> Rows:
         given, folds = self.job.input, self.job.model.options.get("cv")
         sides = (given.labels, given.weights, folds if isinstance(folds, str) else given.groups)
-        return Rows(self._location(EvaluateSection()), Request(sides, options))
+        return Rows(self.job.location_of(given), Request(sides, options))
 
     def _saved_model(self, training: Rows) -> Folder:
         settings = [dask_lda.__version__, self.job.model.method, self.estimator.get_params()]
@@ -160,14 +154,17 @@ class Stages:
                 return run.part(OUTPUT)
         return None
 
-    def project(self, model: Any, run: Run) -> None:
+    def project(self, model: Any, run: Run, require_held: Callable[[], None]) -> None:
         output = run.part(OUTPUT)
-        cut_short = output.get(ROOT) is not None and read_note(output, ROOT) is None  # by a power cut
-        if self.projection is None or cut_short:
+        # Only what an earlier attempt left may be replaced, not what a rival publishes while this job stalls.
+        was_there = output.get(ROOT) is not None
+        require_held()
+        torn = was_there and read_note(output, ROOT) is None  # by a power cut
+        if self.projection is None or torn:
             remove_group(output)
         if self.projection is not None:
             results = self.lazy_results(model, self.projection)
-            dask_lda.to_zarr(results, output, overwrite=True, reuse=self.reusable_output())
+            dask_lda.to_zarr(results, output, overwrite=was_there, reuse=self.reusable_output())
             self.projection.require_unchanged()
 
     def run_key(self, model: Any) -> str:

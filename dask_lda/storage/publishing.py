@@ -167,8 +167,9 @@ class Publication:
             stored = target.listing()
             if lost := [key for key in array.keys if key not in stored and key not in self._kept[name]]:
                 raise TransientError(f"chunk {target}/{lost[0]} was written but is not there.")
-            require_claim(self._folder, self._token)
-            target.for_each(target.delete, stored.keys() - array.keys)  # what dying workers left
+            if leftovers := stored.keys() - array.keys:  # of workers that died in mid-write
+                require_claim(self._folder, self._token)
+                target.for_each(target.delete, leftovers)
 
     def commit(self) -> None:
         folder = self._folder

@@ -170,9 +170,13 @@ def command(faults, *arguments):
 @contextmanager
 def faulty_cluster(faults, **options):
     """Two worker processes with these faults. A worker that dies is replaced."""
+    settings = {
+        "distributed.worker.multiprocessing-method": "forkserver",
+        "distributed.deploy.lost-worker-timeout": "1d",
+    }
     start_fork_server()
     with (
-        dask.config.set({"distributed.worker.multiprocessing-method": "forkserver"}),
+        dask.config.set(settings),
         local_cluster(silence_logs=100, **options) as cluster,
     ):
         with Client(cluster, set_as_default=False) as client:

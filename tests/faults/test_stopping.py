@@ -3,7 +3,9 @@
 import asyncio
 import errno
 import os
+import sys
 
+import dask
 import numpy as np
 import pytest
 from distributed import Scheduler, Worker
@@ -12,7 +14,7 @@ import dask_lda
 from dask_lda.storage.folder import LocalFolder
 from tests.faults.harness import SPAN_CHUNKS, Faults, command, faulty_cluster, started, wait_for
 from tests.jobs.support import count_reads, published, use_short_spans, write_job
-from tests.support import assert_same_model, free_port, run, write_store
+from tests.support import assert_same_model, free_port, local_cluster, run, write_store
 
 N_CHUNKS = 40
 N_SPANS = N_CHUNKS // SPAN_CHUNKS
@@ -98,6 +100,29 @@ def test_a_scheduler_that_is_not_there(job, monkeypatch):
     assert "cannot reach the Dask scheduler" in result.stderr
 
 
+def test_a_cluster_whose_workers_never_come(job):
+    with (
+        dask.config.set({"distributed.scheduler.no-workers-timeout": "10ms"}),
+        local_cluster(n_workers=0) as cluster,
+    ):
+        assert "had no workers" in run("run", job, "--scheduler", cluster.scheduler_address, code=75).stderr
+
+
+@pytest.mark.parametrize(("retries", "code"), [(1, 75), (2, 0)])
+def test_a_job_may_try_again_by_itself(job, monkeypatch, retries, code):
+    put, faults = LocalFolder.put_durably, ["the disk is away."] * 2
+
+    def failing(folder, key, data):
+        if key == "latest" and faults:
+            raise dask_lda.TransientError(faults.pop())
+        put(folder, key, data)
+
+    monkeypatch.setattr(LocalFolder, "put_durably", failing)
+    monkeypatch.setattr(sys.modules["dask_lda.cli.run"], "FIRST_PAUSE_SECONDS", 0)
+    assert run("run", job, "--retries", retries, code=code).stderr.count("Trying again") == retries
+    assert (job.parent / "out/latest").exists() == (code == 0)
+
+
 @pytest.mark.parametrize(("letter", "name"), [("c", ".checkpoint"), ("s", "scores/c/")])
 def test_a_full_disk_is_not_retried(job, data, monkeypatch, letter, name):
     replace, attempts = LocalFolder._replace, []
@@ -114,6 +139,20 @@ def test_a_full_disk_is_not_retried(job, data, monkeypatch, letter, name):
         result = run("run", job, "--threads", 1, code=75)
     assert "No space left on device. Make room" in result.stderr and len(set(attempts)) == len(attempts)
     assert_resumes(job, data, monkeypatch, letter, 8)
+
+
+def test_storage_that_keeps_failing_is_retried_and_then_given_up(job, tmp_path, monkeypatch):
+    get, attempts = LocalFolder._get, []
+
+    def failing(folder, key, part):
+        if f"{folder}/{key}".endswith("X/c/30/0"):
+            attempts.append(key)
+            raise OSError(errno.EIO, os.strerror(errno.EIO))
+        return get(folder, key, part)
+
+    monkeypatch.setattr(LocalFolder, "_get", failing)
+    assert "X/c/30/0: [Errno 5]" in run("run", job, code=75).stderr
+    assert len(attempts) == 7 and not (tmp_path / "out/latest").exists()
 
 
 def test_a_second_live_writer_is_turned_away_and_a_dead_one_blocks_nobody(job, data, tmp_path, monkeypatch):

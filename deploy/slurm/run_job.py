@@ -1,0 +1,53 @@
+"""Run a job file on workers that SLURM starts as they are needed. It needs the `slurm` extra."""
+
+import tempfile
+from typing import Any
+
+import click
+from dask_jobqueue.slurm import SLURMCluster
+from distributed import Client
+
+from dask_lda.cli import main as dask_lda
+
+LAST_MINUTES = 5
+
+
+@click.command(context_settings={"ignore_unknown_options": True, "show_default": True})
+@click.option("--workers", default=8, help="The most SLURM jobs at one time.")
+@click.option("--cores", default=4, help="For each of them.")
+@click.option("--memory", default="8GiB", help="For each of them.")
+@click.option("--minutes", default=120, type=click.IntRange(2 * LAST_MINUTES), help="Their time limit.")
+@click.option("--queue", help="The partition.")
+@click.option("--account")
+@click.option("--interface", help="The network interface between the nodes, such as ib0.")
+@click.argument(
+    "arguments", nargs=-1, required=True, type=click.UNPROCESSED, metavar="JOB.toml [RUN OPTIONS]"
+)
+def main(workers: int, minutes: int, arguments: tuple[str, ...], **resources: Any) -> None:
+    lifetime = minutes - LAST_MINUTES  # so that a worker hands its results on before SLURM kills it
+    # Other users share the network, and a scheduler runs any code that it is sent. So connections need
+    # a throwaway certificate, kept here because the workers see this directory too.
+    with (
+        tempfile.TemporaryDirectory(prefix=".dask-lda-keys-", dir=".") as keys,
+        SLURMCluster(
+            **resources,
+            processes=1,
+            walltime=str(minutes),
+            security=True,
+            shared_temp_directory=keys,
+            scheduler_options={"dashboard": False, "dashboard_address": "127.0.0.1:0"},
+            worker_extra_args=[
+                f"--lifetime={lifetime}m",
+                "--no-dashboard",
+                "--dashboard-address=127.0.0.1:0",
+            ],
+        ) as cluster,
+        Client(cluster),
+    ):
+        # Workers are kept through the pauses between stages, since new ones would queue again.
+        cluster.adapt(maximum_jobs=workers, interval="1s", wait_count=60 * LAST_MINUTES)
+        dask_lda(["run", *arguments], prog_name="dask-lda")
+
+
+if __name__ == "__main__":
+    main()
