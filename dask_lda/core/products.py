@@ -11,6 +11,7 @@ from dask_lda.core.devices import array_library, is_on_gpu
 
 TILE_ROWS = 4096
 TILE_VALUES = 2**18
+MOST_TILE_VALUES = 2**24
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,13 @@ def centred_products(rows: CentredRows, dtype: type) -> tuple[Array, Array]:
     """
     n_classes, n_features = rows.centres.shape
     # A tile must outweigh the two results that are added up after it.
-    tile_rows = max(TILE_ROWS, TILE_VALUES // n_features, 4 * n_classes, min(16 * n_features, 4 * TILE_ROWS))
+    tile_rows = max(
+        TILE_ROWS,
+        TILE_VALUES // n_features,
+        4 * n_classes,
+        n_features,
+        min(16 * n_features, MOST_TILE_VALUES // n_features),
+    )
     sums, gram = map(rows.library.zeros, [(n_classes, n_features), (n_features, n_features)])
     for residuals, codes, roots in rows.residuals(dtype, tile_rows):
         sums += sum_by_class(residuals, codes, n_classes, roots)

@@ -121,7 +121,7 @@ def oracle_shrinkage(scatter: Scatter, total_weight: float, noise: Array) -> flo
     within = scatter.diagonal()
     n_features, varies = len(within), within > noise
     gram = scatter.scaled_gram(varies / np.sqrt(np.where(varies, within, 1)))
-    off_diagonal = (float(np.vdot(gram, gram)) - int(varies.sum())) / n_features**2
-    if off_diagonal <= 0:
+    if (excess := float(np.vdot(gram, gram)) - int(varies.sum())) <= 0:
         return 1.0
+    off_diagonal = excess / n_features**2
     return min(1.0, (off_diagonal + 1 / n_features + 1) / ((total_weight + 1) * off_diagonal))

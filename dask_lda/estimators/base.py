@@ -3,7 +3,7 @@
 import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import fields, replace
+from dataclasses import fields
 from typing import Any, Literal, TypeVar
 
 import numpy as np
@@ -16,7 +16,7 @@ from dask_lda.core.confusion import CountPredictions, accuracy_of, require_score
 from dask_lda.core.labels import as_text
 from dask_lda.core.limits import require_memory
 from dask_lda.core.rules import Decision, Posterior, Prediction, Rule
-from dask_lda.core.selection import InputOptions
+from dask_lda.core.selection import InputOptions, require_choice
 from dask_lda.core.solve import require_count
 from dask_lda.core.statistics import ClassStatistics
 from dask_lda.engine.apply import Meaning, apply_rule
@@ -65,6 +65,10 @@ class DiscriminantModel(ClassifierMixin, BaseEstimator, ABC):
     feature_names_in_: Array
     _fitted_dim: str | None
     _unsolved: str | None  # why `partial_fit` has no model yet
+
+    @abstractmethod
+    def _solve_options(self) -> Any:
+        """The estimator's own options, checked."""
 
     @abstractmethod
     def _class_scores(self) -> Rule:
@@ -125,11 +129,19 @@ class DiscriminantModel(ClassifierMixin, BaseEstimator, ABC):
     def _input_options(self) -> InputOptions:
         return InputOptions(self.feature_dim, self.ignore_label, self.missing, self.absent_chunks)
 
+    def _check_options(self) -> None:
+        """Raise for a bad option, before any data is read."""
+        self._input_options()
+        self._solve_options()
+        require_choice("precision", getattr(self, "precision", "auto"), "auto", "double")
+        require_choice("device", self.device, "cpu", "cuda")
+
     def _open_for_fit(self, X: Any, y: Any, sample_weight: Any, groups: Any = None) -> Source:
+        self._check_options()
         return open_source(X, Request((required_labels(X, y), sample_weight, groups), self._input_options()))
 
     def _summarise(self, source: Source, per_class: bool) -> Summarise:
-        return replace(summarise(source, per_class, self.precision), device=self.device)
+        return summarise(source, per_class, self.precision, self.device)
 
     def _open(self, X: Any, y: Any = None, sample_weight: Any = None) -> Source:
         """Open features that must be those of the fit."""

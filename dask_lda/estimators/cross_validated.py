@@ -80,7 +80,7 @@ class LinearDiscriminantAnalysisCV(LinearModel):
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None, groups: Any = None) -> Self:
         """Fit in two passes. Rows of one group, given as an array or a name, stay in one fold."""
-        settings, (folding, keys) = self._settings(), self._folding(groups)
+        settings, (folding, keys) = self._solve_options(), self._folding(groups)
         source = self._open_for_fit(X, y, sample_weight, keys)
         source = source.numbered() if keys is None else source
         by_fold = SummariseFolds(self._summarise(source, per_class=False), folding)
@@ -108,7 +108,8 @@ class LinearDiscriminantAnalysisCV(LinearModel):
         )
         return self
 
-    def _settings(self) -> list[SolveOptions]:
+    def _solve_options(self) -> list[SolveOptions]:
+        self._folding(None)
         if isinstance(self.shrinkages, str) or not np.iterable(self.shrinkages) or not len(self.shrinkages):
             raise InputError(f"shrinkages is {self.shrinkages!r}, but must be a list of at least one value.")
         return [self._options_with(shrinkage) for shrinkage in self.shrinkages]

@@ -20,10 +20,6 @@ class StatisticsModel(DiscriminantModel):
     _declared_classes: Any
 
     @abstractmethod
-    def _solve_options(self) -> Any:
-        """The options, checked. It is called before any data is read."""
-
-    @abstractmethod
     def _solve(self, statistics: ClassStatistics) -> None:
         """Set the fitted attributes, or raise and change nothing."""
 
@@ -36,7 +32,6 @@ class StatisticsModel(DiscriminantModel):
         y, sample_weight : (n,) as an array, or as the name of a part of `X`; weights are frequencies
         checkpoint : a folder in which the statistics of each span are kept, so that only what changed is read
         """
-        self._solve_options()
         source = self._open_for_fit(X, y, sample_weight)
         reduction = self._summarise(source, self._per_class)
         return self.fit_statistics(source_statistics(source, reduction, checkpoint))
@@ -56,7 +51,6 @@ class StatisticsModel(DiscriminantModel):
 
         While the rows are too few for a model, the error is put off until the model is used.
         """
-        self._solve_options()
         going_on = self.__sklearn_is_fitted__()
         if going_on:
             source = self._open(X, required_labels(X, y), sample_weight)

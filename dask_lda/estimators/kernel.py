@@ -83,12 +83,7 @@ class KernelDiscriminantAnalysis(FisherModel):
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Fit in two passes. The arguments are those of `LinearDiscriminantAnalysis.fit`."""
-        kernel = Kernel(self.kernel, self.gamma, self.degree, self.coef0)
-        options = SolveOptions(
-            self.n_components, self.priors, Regularisation(self.shrinkage, ridge=self.ridge)
-        )
-        require_count("n_landmarks", self.n_landmarks)
-        seed = self._seed(self.random_state)
+        kernel, options, seed = self._solve_options()
         source = self._open_for_fit(X, y, sample_weight).numbered()
         most = min(self.n_landmarks, source.n_rows or 0)
         require_memory(6 * 8 * most**2, f"{most:,} landmarks", "Lower n_landmarks.")
@@ -105,6 +100,14 @@ class KernelDiscriminantAnalysis(FisherModel):
         self._set_map(statistics, kernel, gamma, landmarks, basis)
         self._set_input(source.n_features, source.feature_names, source.feature_dim)
         return self
+
+    def _solve_options(self) -> tuple[Kernel, SolveOptions, int]:
+        kernel = Kernel(self.kernel, self.gamma, self.degree, self.coef0)
+        options = SolveOptions(
+            self.n_components, self.priors, Regularisation(self.shrinkage, ridge=self.ridge)
+        )
+        require_count("n_landmarks", self.n_landmarks)
+        return kernel, options, self._seed(self.random_state)
 
     def _feature_statistics(
         self, source: Source, kernel_values: KernelValues, basis: Array

@@ -24,3 +24,11 @@ def load(path: Any, *, storage_options: dict[str, Any] | None = None) -> Any:
     model = estimator_type(**parts["options"])
     model._restore(statistics, parts)
     return model
+
+
+def load_model(path: Any, *, storage_options: dict[str, Any] | None = None) -> Any:
+    folder = open_folder(path, storage_options)
+    model = load(folder)
+    if isinstance(model, dask_lda.ClassStatistics):
+        raise InputError(f"{folder} holds statistics, not a model. Fit one with `fit --statistics`.")
+    return model

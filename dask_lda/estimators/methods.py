@@ -21,4 +21,6 @@ def make_estimator(method: str, **options: Any) -> Any:
     known = inspect.signature(estimator_type).parameters
     if unknown := [name for name in options if name not in known]:
         raise InputError(f"the method {method!r} has no option {unknown[0]!r}. It has: {', '.join(known)}.")
-    return estimator_type(**options)
+    estimator = estimator_type(**options)
+    estimator._check_options()
+    return estimator

@@ -77,6 +77,11 @@ def test_a_copied_column_does_not_matter():
     assert_allclose(QDA().fit(wider, y).predict_proba(wider), QDA().fit(X, y).predict_proba(X), atol=1e-9)
 
 
+def test_only_constant_features_predict_by_prior():
+    model = QDA(shrinkage="auto").fit(np.ones((9, 2)), [0, 1, 1] * 3)
+    assert_allclose(model.predict_proba([[1, 1]]), [[1 / 3, 2 / 3]])
+
+
 def test_from_parts(data):
     X, y = data
     expected = QDA().fit(X, y).predict_proba(X)
