@@ -28,6 +28,11 @@ class Rows:
         """The X, y and sample_weight of `fit` and `score`."""
         return self.location, *self.sides[:2]
 
+    @property
+    def address(self) -> str:
+        """Of the feature array or the table."""
+        return self.source.folders[0].address
+
     def identity_with_coordinates(self) -> str:
         """Coordinates and kept arrays have no identities, so all that lies beside them counts."""
         beside = self.source.folders if self.source.samples.coordinates() else ()

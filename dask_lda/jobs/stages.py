@@ -27,6 +27,7 @@ class Stages:
     """Making one checks the whole job against its inputs, and neither reads rows nor writes anything.
 
     training, evaluation, projection : the rows of each stage, or None where it reads none
+    accuracy_on : "held-out rows", "folds" or "input"
     """
 
     def __init__(self, job: Job) -> None:
@@ -47,10 +48,9 @@ class Stages:
             Request, options=options, feature_names=None if names is None else tuple(names), feature_dim=dim
         )
         self.evaluation = self.projection = None
-        if job.evaluate is not None and self.accuracy_on != "folds":
-            weights = job.evaluate.weights or (job.input.weights if self.accuracy_on == "input" else None)
-            sides = (job.evaluate.labels or job.input.labels, weights, None)
-            self.evaluation = Rows(job.location_of(job.evaluate), like_the_fit(sides))
+        self.accuracy_on = "input"
+        if job.evaluate is not None:
+            self.accuracy_on, self.evaluation = self._evaluation_rows(job.evaluate, like_the_fit)
         if self.results:
             self.projection = Rows(job.location_of(job.project, job.project.keep), like_the_fit())
         for rows in self.rows:
@@ -63,14 +63,6 @@ class Stages:
     @property
     def has_checkpoints(self) -> bool:
         return self.training is not None and isinstance(self.estimator, StatisticsModel)
-
-    @property
-    def accuracy_on(self) -> str:
-        """Rows that are held out, the folds of a cross-validated fit, or else the input itself."""
-        job, section = self.job, self.job.evaluate or EvaluateSection()
-        if job.location_of(section) != job.location_of(job.input):
-            return "held-out rows"
-        return "folds" if job.model.method == "cv" and not (section.labels or section.weights) else "input"
 
     def _unfitted_model(self) -> Any:
         return make_estimator(self.job.model.method, **self.job.model.options, **self.job.input.options)
@@ -100,6 +92,20 @@ class Stages:
         sides = (given.labels, given.weights, folds if isinstance(folds, str) else given.groups)
         return Rows(self.job.location_of(given), Request(sides, options))
 
+    def _evaluation_rows(
+        self, section: EvaluateSection, like_the_fit: Callable[..., Request]
+    ) -> tuple[str, Rows | None]:
+        """Rows that are held out, the folds of a cross-validated fit, or else the input itself."""
+        given, location = self.job.input, self.job.location_of(section)
+        labels = section.labels or given.labels
+        if location != self.job.location_of(given):
+            rows = Rows(location, like_the_fit((labels, section.weights, None)))
+            if self.training is None or rows.address != self.training.address:  # not just spelt otherwise
+                return "held-out rows", rows
+        if self.job.model.method == "cv" and labels == given.labels and not section.weights:
+            return "folds", None
+        return "input", Rows(location, like_the_fit((labels, section.weights or given.weights, None)))
+
     def _saved_model(self, training: Rows) -> Folder:
         settings = [dask_lda.__version__, self.job.model.method, self.estimator.get_params()]
         return self.runs.state / "models" / f"{digest(settings, training.identity)}.zarr"
@@ -125,8 +131,9 @@ class Stages:
         model = self._unfitted_model().fit(*self.training.arguments, **extras)
         self.training.require_unchanged()
         (self.runs.state / "models").remove()
-        model.save(self._saved_model(self.training))
-        return model
+        saved = self._saved_model(self.training)
+        model.save(saved)
+        return load(saved)  # exactly what a later attempt will have
 
     def known_accuracy(self, model: Any) -> float | None:
         if self.evaluation is None:

@@ -60,7 +60,8 @@ class Checkpoints:
         np.savez(
             file, allow_pickle=False, values=np.frombuffer(json.dumps(values).encode(), np.uint8), **arrays
         )
-        self.folder.put(f"{identity}.checkpoint", file.getbuffer(), checksum(file.getbuffer()))
+        data = file.getvalue()
+        self.folder.put(f"{identity}.checkpoint", data, checksum(data))
 
     def _find(self, identity: str) -> ClassStatistics | None:
         data = self.folder.get(f"{identity}.checkpoint")

@@ -8,4 +8,6 @@
 #SBATCH --signal=B:TERM@60
 #SBATCH --requeue
 
+# Dask's profiler can deadlock a worker on Python 3.11. The workers' jobs inherit this.
+export DASK_DISTRIBUTED__WORKER__PROFILE__ENABLED=False
 exec python deploy/slurm/run_job.py "$@" --retries 3 --quiet --json

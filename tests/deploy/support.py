@@ -18,6 +18,7 @@ from tests.jobs.support import published
 
 ROOT = Path(__file__).parents[2]
 PATIENCE_SECONDS = 400
+NO_PROFILER = {"DASK_DISTRIBUTED__WORKER__PROFILE__ENABLED": "False"}  # the image's Python does not need this
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 
@@ -54,7 +55,7 @@ def run_on_services(checkout, scheduler, worker, job):
         assert re.search(rf"--host[ =]127\.0\.0\.1|--interface {LOOPBACK}\b", " ".join(command))
     with ExitStack() as stack:
         services = [
-            stack.enter_context(process(command, checkout, environment))
+            stack.enter_context(process(command, checkout, environment | NO_PROFILER))
             for command, environment in (scheduler, worker)
         ]
         assert output_of(job[0], checkout, job[1])["status"] == "published"

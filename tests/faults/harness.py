@@ -22,6 +22,7 @@ from tests.support import local_cluster
 
 PATIENCE_SECONDS = 240
 SPAN_CHUNKS = 2
+NO_PROFILER = {"distributed.worker.profile.enabled": False}  # it can deadlock Python 3.11
 # Each operation is logged as one letter. The first pattern that it matches gives the letter.
 LETTERS = {
     "x": r"^read .*store\.zarr/X/c/",
@@ -176,7 +177,7 @@ def faulty_cluster(faults, **options):
     }
     start_fork_server()
     with (
-        dask.config.set(settings),
+        dask.config.set(settings | NO_PROFILER),
         local_cluster(silence_logs=100, **options) as cluster,
     ):
         with Client(cluster, set_as_default=False) as client:

@@ -12,7 +12,7 @@ from distributed import Scheduler, Worker
 
 import dask_lda
 from dask_lda.storage.folder import LocalFolder
-from tests.faults.harness import SPAN_CHUNKS, Faults, command, faulty_cluster, started, wait_for
+from tests.faults.harness import NO_PROFILER, SPAN_CHUNKS, Faults, command, faulty_cluster, started, wait_for
 from tests.jobs.support import count_reads, published, use_short_spans, write_job
 from tests.support import assert_same_model, free_port, local_cluster, run, write_store
 
@@ -76,7 +76,8 @@ def _scheduler_with_a_worker(port, faults):
 
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
     faults.setup()
-    asyncio.run(serve())
+    with dask.config.set(NO_PROFILER):
+        asyncio.run(serve())
 
 
 @STAGES

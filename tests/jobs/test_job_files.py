@@ -1,7 +1,9 @@
+from dataclasses import fields
+
 import pytest
 
 import dask_lda
-from dask_lda.jobs.file import read_job
+from dask_lda.jobs.file import InputSection, read_job
 from tests.jobs.support import count_reads, published, write_job
 from tests.support import files_in, run
 
@@ -61,6 +63,11 @@ def test_relative_paths_are_taken_from_the_job_file(store, tmp_path, monkeypatch
     monkeypatch.chdir(tmp_path)
     run("run", "jobs/job.toml")
     assert published(tmp_path / "jobs/out")[1].scores.shape == (600, 3)
+
+
+def test_every_option_of_an_input_has_a_key():
+    elsewhere = {"location", "keep", "storage_options"}
+    assert {field.name for field in fields(dask_lda.Input)} - elsewhere <= InputSection.model_fields.keys()
 
 
 def test_a_url_is_left_as_it_is_and_credentials_are_not_shown(tmp_path):

@@ -78,6 +78,11 @@ def test_an_unchanged_rerun_of_any_method_reads_and_changes_nothing(
     assert not reads["X"] + reads["y"] and files_in(out) == before
 
 
+def test_the_input_under_another_name_does_not_pass_for_held_out_rows(store, tmp_path):
+    job = write_job(tmp_path, evaluate={"source": "out/../store.zarr", "features": "X"})
+    assert run_job(job)["accuracy_on"] == "input"
+
+
 def test_old_runs_stay_as_they_were_until_they_are_too_many(store, data, tmp_path, out):
     job = write_job(tmp_path, output={"keep_runs": 2})
     run_job(job)
