@@ -1,6 +1,6 @@
 """Check and choose what a figure is to show."""
 
-from collections.abc import Sequence, Set
+from collections.abc import Iterator, Sequence, Set
 from numbers import Integral
 from typing import Any
 
@@ -60,10 +60,13 @@ def _is_whole(value: object) -> bool:
 
 def chosen_classes(known: Array, classes: Any, most: int) -> Array:
     """The positions among the model's classes of those that the caller listed."""
-    wanted = np.ravel(list(classes) if isinstance(classes, Set) else classes)
+    wanted = np.ravel(list(classes) if isinstance(classes, Set | Iterator) else classes)
     if not 1 <= len(wanted) <= most:
         raise InputError(f"classes lists {len(wanted):,}, but this figure can name from 1 to {most}.")
-    positions = positions_in(known, wanted)
+    try:
+        positions = positions_in(known, wanted)
+    except InputError:  # they are of another type
+        positions = np.full(len(wanted), -1)
     if (positions < 0).any():
         raise InputError(
             f"the classes {wanted[positions < 0].tolist()} are not among the model's, {known[:20].tolist()}."

@@ -4,7 +4,7 @@ from typing import Any
 
 import matplotlib
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
+from matplotlib.figure import FigureBase
 
 from dask_lda.errors import InputError
 
@@ -22,16 +22,23 @@ def ink() -> Any:
     return matplotlib.rcParams["text.color"]
 
 
-def new_figure(width: float, height: float) -> Figure:
-    from matplotlib import pyplot  # only now, since a server that passes its own axes wants none of it
+def figure_for(figure: FigureBase | None, width: float, height: float) -> FigureBase:
+    """The given figure, checked, or a new one of this many inches."""
+    if figure is None:
+        from matplotlib import pyplot  # only now, since a server that passes its own figure wants none of it
 
-    return pyplot.figure(figsize=(width, height), layout="constrained")
+        return pyplot.figure(figsize=(width, height), layout="constrained")
+    if not isinstance(figure, FigureBase):
+        raise InputError(
+            f"figure is a {type(figure).__name__}, but must be a matplotlib Figure or SubFigure."
+        )
+    return figure
 
 
-def axes_for(ax: Axes | None, width: float = 7, height: float = 4.5, *, in_3d: bool = False) -> Any:
+def axes_for(ax: Axes | None, width: float, height: float, *, in_3d: bool = False) -> Any:
     """The given axes, checked, or new ones."""
     if ax is None:
-        return new_figure(width, height).add_subplot(projection="3d" if in_3d else None)
+        return figure_for(None, width, height).add_subplot(projection="3d" if in_3d else None)
     if not isinstance(ax, Axes):
         raise InputError(f"ax is a {type(ax).__name__}, but must be one matplotlib Axes.")
     if in_3d != (ax.name == "3d"):

@@ -16,7 +16,7 @@ from dask_lda.errors import InputError
 from dask_lda.estimators.fisher import FisherModel
 from dask_lda.estimators.linear import LinearModel
 from dask_lda.plot.arguments import Components, chosen_components, first_distinct, require_model
-from dask_lda.plot.canvas import COLOURS, GREY, axes_for, ink, new_figure, open_frame
+from dask_lda.plot.canvas import COLOURS, GREY, axes_for, figure_for, ink, open_frame
 from dask_lda.plot.lettering import add_legend, name_axes, name_rows
 from dask_lda.report.text import component_name, feature_names
 
@@ -128,7 +128,7 @@ def loading_images(
     n_columns = min(len(chosen), 5 if len(chosen) <= 20 else 10)
     n_rows = math.ceil(len(chosen) / n_columns)
     height = 1.7 * float(np.clip(shape[0] / shape[1], 0.5, 2)) + 0.35
-    figure = figure or new_figure(1.7 * n_columns + 1, height * n_rows)
+    figure = figure_for(figure, 1.7 * n_columns + 1, height * n_rows)
     panels = [figure.add_subplot(n_rows, n_columns, number + 1) for number in range(len(chosen))]
     for ax, component, column, limit in zip(panels, chosen, values.T, limits, strict=True):
         image = column.reshape(shape)

@@ -60,7 +60,7 @@ def name_rows(ax: Axes, names: Sequence[str], **properties: Any) -> None:
 def name_columns(ax: Axes, names: Sequence[str], **properties: Any) -> None:
     """Write one name at each whole x, slanted if they would not fit side by side."""
     texts, style = lettering(ax, names)
-    if max(map(len, texts)) * len(texts) > 40 + len(texts):
+    if max(map(len, texts)) * len(texts) > 40 + len(texts) / 2:
         style |= {"rotation": 45 if len(texts) <= 20 else 90, "rotation_mode": "anchor"}
         style |= {"ha": "right", "va": "center"}
     ax.set_xticks(range(len(names)), texts, **style, **properties)

@@ -19,7 +19,7 @@ from dask_lda.errors import InputError
 from dask_lda.estimators.fisher import FisherModel
 from dask_lda.estimators.linear import LinearModel
 from dask_lda.plot.arguments import Components, chosen_components, require_model
-from dask_lda.plot.canvas import axes_for, ink, new_figure, open_frame
+from dask_lda.plot.canvas import axes_for, figure_for, ink, open_frame
 from dask_lda.plot.clouds import Clouds, draw_view
 from dask_lda.plot.lettering import name_axes
 from dask_lda.plot.views import discriminant_view, principal_view
@@ -79,7 +79,7 @@ def beside_pca(
     chosen = chosen_components(model, components, usual=2, most=3)
     clouds = _sampled_clouds(model, X, y, classes, sample_size)
     principal_axes = principal_components(model.statistics_, max(chosen) + 1)
-    figure = figure or new_figure(10.5, height_for(clouds, len(chosen)))
+    figure = figure_for(figure, 10.5, height_for(clouds, len(chosen)))
     draw_beside_pca(figure, model, principal_axes, chosen, clouds, ellipses)
     return figure
 

@@ -62,3 +62,9 @@ def test_a_report_goes_to_a_bucket(model, bucket):
     for name in ("/notes", "/notes/empty.html", "/mine.html"):
         assert "not a report" in report(name, "--overwrite", code=3).stderr
     assert "names no file" in report("", code=2).stderr
+
+
+def test_the_demo_ends_with_a_report(tmp_path, cluster):
+    facts = run_json("demo", "--directory", tmp_path, "--scheduler", cluster.scheduler_address)
+    assert facts["report"] == str(tmp_path / "report.html")
+    assert f"<dd>{facts['held_out_accuracy']:.1%}</dd>" in (tmp_path / "report.html").read_text("utf-8")

@@ -162,6 +162,13 @@ def test_names_stay_text(hostile, ax):
         assert [label.get_text() for label in drawn.get_yticklabels()] == names
 
 
+def test_a_letter_that_the_usual_font_lacks_is_taken_from_another(ax):
+    X, y = blobs(n_classes=3)
+    names = ["a", "b", "\N{MATHEMATICAL BOLD CAPITAL A}"]  # matplotlib's own STIX fonts have it
+    plot.scores(LDA().fit(X, np.array(names)[y]), ax=ax).figure.draw_without_rendering()
+    assert legend(ax) == names
+
+
 def test_names_that_shorten_alike_stay_distinct(ax):
     X, y = blobs(n_classes=3)
     plot.scores(LDA().fit(X, np.array([f"{'a' * 30}{n}{'z' * 30}" for n in range(3)])[y]), ax=ax)
@@ -176,6 +183,7 @@ def test_names_that_shorten_alike_stay_distinct(ax):
         ({"components": 1.5}, "count from 1 to 3"),
         ({"components": (0, 3)}, "the model has 3"),
         ({"classes": [9]}, r"\[9\] are not among"),
+        ({"classes": ["1"]}, r"\['1'\] are not among"),
         ({"classes": []}, "from 1 to 20"),
         ({"sample_size": 0}, "sample_size is 0"),
         ({"ax": "left"}, "one matplotlib Axes"),
@@ -197,6 +205,7 @@ def test_a_figure_that_makes_no_sense_for_the_model_is_refused(data):
         (lambda: plot.scores(dask_lda.QuadraticDiscriminantAnalysis().fit(*data)), "discriminant scores"),
         (lambda: plot.eigenvalues(kernel.statistics_), "fit_statistics"),
         (lambda: plot.beside_pca(kernel), "linear in the features"),
+        (lambda: plot.beside_pca(LDA().fit(*data), figure=new_axes()), "Figure or SubFigure"),
         (lambda: plot.loadings(kernel), "linear in the features"),
         (lambda: plot.shrinkage_curve(kernel), "cross-validated"),
         (lambda: plot.confusion_matrix(kernel), "Pass X and y"),
