@@ -6,10 +6,9 @@ from typing import Any
 
 import dask_lda
 from dask_lda.core.selection import InputOptions
-from dask_lda.core.statistics import ClassStatistics
 from dask_lda.errors import InputError
 from dask_lda.estimators.from_statistics import StatisticsModel
-from dask_lda.estimators.loading import load
+from dask_lda.estimators.loading import load_model
 from dask_lda.estimators.methods import make_estimator
 from dask_lda.jobs.file import EvaluateSection, Job
 from dask_lda.jobs.rows import Rows
@@ -53,12 +52,8 @@ class Stages:
             self.accuracy_on, self.evaluation = self._evaluation_rows(job.evaluate, like_the_fit)
         if self.results:
             self.projection = Rows(job.location_of(job.project, job.project.keep), like_the_fit())
-        for rows in self.rows:
+        for rows in filter(None, (self.training, self.evaluation, self.projection)):
             require_apart(self.runs.folder, rows.source.folders)
-
-    @property
-    def rows(self) -> list[Rows]:
-        return [rows for rows in (self.training, self.evaluation, self.projection) if rows is not None]
 
     @property
     def has_checkpoints(self) -> bool:
@@ -71,9 +66,7 @@ class Stages:
         folder = open_folder(path, self.job.storage_options)
         require_apart(self.runs.folder, [folder])
         latest = Runs(folder).latest()
-        model = load(folder if latest is None else latest.part(MODEL))
-        if isinstance(model, ClassStatistics):
-            raise InputError(f"{folder} holds statistics, not a model. Fit one with `fit --statistics`.")
+        model = load_model(folder if latest is None else latest.part(MODEL))
         return model.set_params(**self.job.input.options)
 
     def _results(self) -> list[str]:
@@ -118,7 +111,7 @@ class Stages:
         if self.training is None:
             return self.estimator
         try:
-            return load(self._saved_model(self.training))
+            return load_model(self._saved_model(self.training))
         except InputError:  # absent, unfinished or damaged
             return None
 
@@ -133,7 +126,7 @@ class Stages:
         (self.runs.state / "models").remove()
         saved = self._saved_model(self.training)
         model.save(saved)
-        return load(saved)  # exactly what a later attempt will have
+        return load_model(saved)  # exactly what a later attempt will have
 
     def known_accuracy(self, model: Any) -> float | None:
         if self.evaluation is None:
