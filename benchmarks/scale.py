@@ -12,7 +12,7 @@ import dask.array as da
 import numpy as np
 import psutil
 import zarr
-from distributed import Client, LocalCluster
+from distributed import Client
 from threadpoolctl import threadpool_limits
 
 import dask_lda
@@ -21,19 +21,12 @@ from benchmarks.floors import CORES
 from benchmarks.harness import OURS, Bench, Row, duration, in_new_process, peak_memory, timed
 from benchmarks.stores import EMBEDDINGS, WORKLOADS, eigenvalues
 from dask_lda.core.devices import array_library
+from dask_lda.engine.local_cluster import local_cluster
 
 
 @contextmanager
 def cluster(n_workers: int = CORES) -> Iterator[Any]:
-    loopback = {
-        "host": "127.0.0.1",
-        "dashboard_address": "127.0.0.1:0",
-        "scheduler_kwargs": {"dashboard": False},
-    }
-    with (
-        LocalCluster(n_workers=n_workers, threads_per_worker=1, **loopback) as workers,
-        Client(workers, set_as_default=False) as client,
-    ):
+    with local_cluster(n_workers) as workers, Client(workers, set_as_default=False) as client:
         yield client
 
 

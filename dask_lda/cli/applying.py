@@ -49,7 +49,7 @@ application_options = bundle(
 @runtime_options
 def transform(application: Application, reading: Reading, runtime: Runtime) -> None:
     """Write the discriminant scores of each row of SOURCE."""
-    _apply(["transform"], application, reading, runtime)
+    _apply(["scores"], application, reading, runtime)
 
 
 @click.command()
@@ -59,18 +59,17 @@ def transform(application: Application, reading: Reading, runtime: Runtime) -> N
 @runtime_options
 def predict(application: Application, probability: bool, reading: Reading, runtime: Runtime) -> None:
     """Write the most probable class of each row of SOURCE."""
-    _apply(["predict", "predict_proba"] if probability else ["predict"], application, reading, runtime)
+    _apply(["prediction", "probability"] if probability else ["prediction"], application, reading, runtime)
 
 
 def load_model(path: Any, reading: Reading) -> Any:
     """A saved model, with the input options of the command line in place of its own."""
-    model = dask_lda.load(path, storage_options=reading.storage_options)
-    if isinstance(model, dask_lda.ClassStatistics):
-        raise dask_lda.InputError(f"{path} holds statistics, not a model. Fit one with `fit --statistics`.")
-    return model.set_params(**reading.options())
+    from dask_lda.estimators import loading
+
+    return loading.load_model(path, storage_options=reading.storage_options).set_params(**reading.options())
 
 
-def _apply(methods: Sequence[str], application: Application, reading: Reading, runtime: Runtime) -> None:
+def _apply(names: Sequence[str], application: Application, reading: Reading, runtime: Runtime) -> None:
     from dask_lda.engine.write_table import to_table
     from dask_lda.sources.location import format_of
     from dask_lda.storage.folder import open_folder
@@ -83,12 +82,10 @@ def _apply(methods: Sequence[str], application: Application, reading: Reading, r
         open_folder(path, reading.storage_options) for path in (application.model, application.output)
     )
     model = load_model(saved, reading)
-    if not hasattr(model, methods[0]):
-        raise dask_lda.InputError(f"a {type(model).__name__} gives no scores. Use `predict` instead.")
     require_apart(output, [saved])
     features = reading.input(application.source, application.keep or ())
     with runtime.running() as facts:
-        results = [getattr(model, method)(features) for method in methods]
+        results = model.results(features, names)
         if as_table:
             storage = reading.storage_options
             to_table(results, application.output, overwrite=application.overwrite, storage_options=storage)
@@ -96,7 +93,7 @@ def _apply(methods: Sequence[str], application: Application, reading: Reading, r
             dask_lda.to_zarr(results, output, overwrite=application.overwrite, append=application.append)
         shape = results[0].shape
         facts |= {"output": str(output), "model": model.model_id}
-        if methods[0] == "transform":
+        if names == ["scores"]:
             facts |= {"rows": math.prod(shape[:-1]), "components": shape[-1]}
         else:
             facts |= {"rows": math.prod(shape)}

@@ -22,15 +22,11 @@ from dask_lda.cli.runtime import Runtime
 @runtime_options
 def demo(directory: Path, runtime: Runtime) -> None:
     """Fit handwritten digits from zarr on a local cluster, project them, and write a report."""
-    from distributed import LocalCluster
+    from dask_lda.engine.local_cluster import local_cluster
 
     if runtime.scheduler:
         return _fit_and_project(directory, runtime)
-    # Even with no dashboard, the scheduler's web server would listen on every interface.
-    loopback: dict[str, Any] = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
-    with LocalCluster(
-        n_workers=2, threads_per_worker=1, scheduler_kwargs={"dashboard": False}, **loopback
-    ) as cluster:
+    with local_cluster() as cluster:
         return _fit_and_project(directory, replace(runtime, scheduler=cluster.scheduler_address))
 
 

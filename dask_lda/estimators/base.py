@@ -19,7 +19,7 @@ from dask_lda.core.rules import Decision, Posterior, Prediction, Rule
 from dask_lda.core.selection import InputOptions, require_choice
 from dask_lda.core.solve import require_count
 from dask_lda.core.statistics import ClassStatistics
-from dask_lda.engine.apply import Meaning, apply_rule
+from dask_lda.engine.apply import Meaning, apply_rules
 from dask_lda.engine.progress import stage
 from dask_lda.engine.reduce import reduce_source
 from dask_lda.engine.statistics import required_labels, summarise
@@ -162,38 +162,55 @@ class DiscriminantModel(ClassifierMixin, BaseEstimator, ABC):
             return SmallArray(X)
         return self._open(X)
 
-    def _apply(
-        self, source: Source, rule: Rule, name: str, dim: str | None, coordinate: Array | None, **attrs: Any
-    ) -> Any:
-        meaning = Meaning(name, dim if rule.shape else None, coordinate, lambda: self.model_id, attrs)
-        return apply_rule(source, rule, meaning, allow_missing=self.missing == "drop")
+    def _meaning(self, name: str, dim: str | None, coordinate: Array | None, **attrs: Any) -> Meaning:
+        return Meaning(name, dim, coordinate, lambda: self.model_id, attrs)
+
+    def _rule_for(self, result: str, dtype: type) -> tuple[Rule, Meaning]:
+        rule: Rule
+        if result == "prediction":
+            rule = Prediction(self._class_scores(), self.classes_, self.missing == "drop")
+            declared = self.missing == "drop" and rule.fill == rule.fill  # NaN needs no declaring
+            return rule, self._meaning(
+                result, None, None, **({"missing_label": plain(rule.fill)} if declared else {})
+            )
+        if result == "scores":
+            raise InputError(f"a {type(self).__name__} gives no scores. Use `predict` instead.")
+        require_choice(
+            "the result", result, "scores", "prediction", "probability", "log_probability", "decision"
+        )
+        scores = self._class_scores()
+        rule = (
+            Decision(scores, dtype)
+            if result == "decision"
+            else Posterior(scores, dtype, result != "probability")
+        )
+        return rule, self._meaning(result, "class" if rule.shape else None, self.classes_)
+
+    def results(self, X: Any, names: Sequence[str]) -> list[Any]:
+        """Several results that share one read of `X` when they are computed or written together.
+
+        The names are among "scores", "prediction", "probability", "log_probability" and "decision".
+        """
+        source = self._open_fitted(X)
+        return apply_rules(
+            source, [self._rule_for(name, result_dtype(source)) for name in names], self.missing == "drop"
+        )
 
     def predict(self, X: Any) -> Any:
         """The most probable class. Under missing="drop", an incomplete row gets `missing_label`."""
-        source = self._open_fitted(X)
-        rule = Prediction(self._class_scores(), self.classes_, self.missing == "drop")
-        attrs = (
-            {"missing_label": plain(rule.fill)} if self.missing == "drop" and rule.fill == rule.fill else {}
-        )
-        return self._apply(source, rule, "prediction", None, None, **attrs)
+        return self.results(X, ["prediction"])[0]
 
     def predict_proba(self, X: Any) -> Any:
         """(n, K) the posterior probability of each class."""
-        source = self._open_fitted(X)
-        rule = Posterior(self._class_scores(), result_dtype(source), logarithm=False)
-        return self._apply(source, rule, "probability", "class", self.classes_)
+        return self.results(X, ["probability"])[0]
 
     def predict_log_proba(self, X: Any) -> Any:
         """(n, K) the logarithm of `predict_proba`, which does not underflow."""
-        source = self._open_fitted(X)
-        rule = Posterior(self._class_scores(), result_dtype(source), logarithm=True)
-        return self._apply(source, rule, "log_probability", "class", self.classes_)
+        return self.results(X, ["log_probability"])[0]
 
     def decision_function(self, X: Any) -> Any:
         """(n, K) log posteriors up to a constant; for two classes, (n,) the log odds of the second."""
-        source = self._open_fitted(X)
-        rule = Decision(self._class_scores(), result_dtype(source))
-        return self._apply(source, rule, "decision", "class", self.classes_)
+        return self.results(X, ["decision"])[0]
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """The accuracy, in one pass, on the rows that a fit would use."""

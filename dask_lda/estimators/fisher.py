@@ -10,7 +10,8 @@ from dask_lda.core.arrays import Array
 from dask_lda.core.limits import require_memory
 from dask_lda.core.rules import Rule
 from dask_lda.core.solve import Discriminant
-from dask_lda.estimators.base import DiscriminantModel, from_parts, result_dtype
+from dask_lda.engine.apply import Meaning
+from dask_lda.estimators.base import DiscriminantModel, from_parts
 from dask_lda.storage.saved import Parts
 
 
@@ -67,11 +68,14 @@ class FisherModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Discriminan
         distances: Array = np.sqrt(np.maximum((lengths + lengths[:, None]) - (products + products.T), 0))
         return distances
 
+    def _rule_for(self, result: str, dtype: type) -> tuple[Rule, Meaning]:
+        if result != "scores":
+            return super()._rule_for(result, dtype)
+        return self._projection(dtype), self._meaning(result, "component", np.arange(self._n_features_out))
+
     def transform(self, X: Any) -> Any:
         """(n, n_components) the discriminant scores: lazy for lazy or stored input, and xarray for xarray."""
-        source = self._open_fitted(X)
-        rule = self._projection(result_dtype(source))
-        return self._apply(source, rule, "scores", "component", np.arange(self._n_features_out))
+        return self.results(X, ["scores"])[0]
 
     def fit_transform(self, X: Any, y: Any = None, **fit_options: Any) -> Any:
         fitted: Self = self.fit(X, y, **fit_options)

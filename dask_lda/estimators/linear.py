@@ -10,6 +10,7 @@ from dask_lda.core.regularise import Regularisation
 from dask_lda.core.rules import Affine, Rule
 from dask_lda.core.solve import SolveOptions, solve
 from dask_lda.core.statistics import ClassStatistics
+from dask_lda.engine.apply import apply_rules
 from dask_lda.errors import InputError
 from dask_lda.estimators.base import result_dtype
 from dask_lda.estimators.fisher import FisherModel
@@ -96,7 +97,8 @@ class LinearModel(FisherModel):
             (statistics.mean - self.xbar_) @ scalings, slopes, statistics.mean, result_dtype(source)
         )
         names = getattr(self, "feature_names_in_", np.arange(self.n_features_in_))
-        return self._apply(source, rule, "features", self._fitted_dim or "feature", names)
+        meaning = self._meaning("features", self._fitted_dim or "feature", names)
+        return apply_rules(source, [(rule, meaning)], self.missing == "drop")[0]
 
 
 def _as_decision(by_class: Array) -> Array:

@@ -74,6 +74,15 @@ def test_each_stored_object_is_read_once(tmp_path, data, layout, label_rows):
     assert set(store.reads.values()) == {1}
 
 
+def test_several_results_share_one_read(store, data, tmp_path):
+    model, counting = LDA().fit(*data), CountingStore(store)
+    names = ["scores", "prediction", "probability"]
+    dask_lda.to_zarr(model.results(counting, names), tmp_path / "out")
+    assert counting.chunks_read("X") == 12
+    for name, method in zip(names, (model.transform, model.predict, model.predict_proba), strict=True):
+        assert_allclose(zarr.open_array(tmp_path / "out" / name)[:], method(data[0]), atol=1e-12)
+
+
 def test_a_store_by_relative_path(scheduler, store, data, monkeypatch):
     monkeypatch.chdir(store.parent)
     X, y = zarr.open_array("store.zarr/X"), zarr.open_array("store.zarr/y")
