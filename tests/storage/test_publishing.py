@@ -6,7 +6,7 @@ import zarr
 from numpy.testing import assert_allclose
 
 from dask_lda import InputError, LinearDiscriminantAnalysis, OutputConflictError, to_zarr
-from dask_lda.storage.folder import LocalFolder
+from tests.jobs.support import Killed, die_after
 from tests.support import files_in
 
 pytestmark = pytest.mark.usefixtures("small_spans")
@@ -121,33 +121,17 @@ def test_what_the_package_did_not_make_is_not_replaced(model, data, store, tmp_p
     assert files_in(tmp_path) == before
 
 
-class Killed(BaseException):
-    pass
-
-
 @pytest.mark.parametrize("replacing", [False, True])
 def test_a_kill_at_any_write_leaves_the_old_output_the_new_one_or_none(
     model, tmp_path, data, monkeypatch, replacing
 ):
     old, new = model.transform(data[0][:90]), model.transform(data[0][100:200])
-    operations = {name: getattr(LocalFolder, name) for name in ("_replace", "_delete", "remove")}
-
-    def dying(operation):
-        def call(*arguments):
-            nonlocal remaining
-            if (remaining := remaining - 1) < 0:
-                raise Killed
-            return operation(*arguments)
-
-        return call
-
     for moment in range(100):
-        out, remaining = tmp_path / str(moment), moment
+        out = tmp_path / str(moment)
         if replacing:
             to_zarr(da.from_array(old, 30), out)
         with monkeypatch.context() as patch:
-            for name, operation in operations.items():
-                patch.setattr(LocalFolder, name, dying(operation))
+            die_after(patch, moment)
             try:
                 to_zarr(da.from_array(new, 40), out, overwrite=True)
                 break
