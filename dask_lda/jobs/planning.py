@@ -4,7 +4,7 @@ import math
 import os
 from typing import Any
 
-from dask_lda.engine.apply import LARGEST_RESULT, origin_of
+from dask_lda.engine.apply import LARGEST_RESULT
 from dask_lda.engine.reduce import task_memory
 from dask_lda.engine.statistics import CheckpointedPass, summarise
 from dask_lda.engine.write import count_chunks
@@ -69,14 +69,11 @@ def _plan_fit(stages: Stages, rows: Rows, is_known: bool) -> dict[str, Any]:
 
 
 def _plan_projection(stages: Stages, rows: Rows, model: Any, is_current: bool) -> dict[str, Any]:
-    passes = len(stages.results)
     if model is None:  # a new one changes every chunk; its results are taken to be as wide as the features
         n_tasks = len(rows.plan.spans)
         result_bytes = min(LARGEST_RESULT, (rows.source.n_bytes or math.inf) / max(1, n_tasks))
-        return _plan(rows, n_tasks, 0, rows.plan.block_bytes + 2 * result_bytes, passes)
-    result = stages.lazy_results(model, rows)[0]
-    n_chunks, n_done = count_chunks(result, stages.runs.upcoming().part(OUTPUT), stages.reusable_output())
-    origin = origin_of(result)
-    block_bytes = (rows if origin is None else origin).plan.block_bytes
-    memory = block_bytes + 2 * math.prod(result.chunksize) * result.dtype.itemsize
-    return _plan(rows, n_chunks, is_current or n_done, memory, passes)
+        return _plan(rows, n_tasks, 0, rows.plan.block_bytes + 2 * result_bytes)
+    results = model.results(rows.location, stages.results)
+    n_chunks, n_done = count_chunks(results[0], stages.runs.upcoming().part(OUTPUT), stages.reusable_output())
+    result_bytes = sum(math.prod(result.chunksize) * result.dtype.itemsize for result in results)
+    return _plan(rows, n_chunks, is_current or n_done, rows.plan.block_bytes + 2 * result_bytes)

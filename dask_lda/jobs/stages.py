@@ -18,7 +18,6 @@ from dask_lda.storage.digest import digest
 from dask_lda.storage.folder import Folder, open_folder
 from dask_lda.storage.manifest import ROOT, put_json, read_note, require_apart
 
-METHOD_OF_RESULT = {"scores": "transform", "prediction": "predict", "probability": "predict_proba"}
 ACCURACY = "accuracy.json"
 
 
@@ -144,9 +143,6 @@ class Stages:
         put_json(self.runs.state, ACCURACY, {digest(model.model_id, self.evaluation.identity): accuracy})
         return accuracy
 
-    def lazy_results(self, model: Any, rows: Rows) -> list[Any]:
-        return [getattr(model, METHOD_OF_RESULT[name])(rows.location) for name in self.results]
-
     def reusable_output(self) -> Folder | None:
         """The output that is likeliest to have chunks for the upcoming run."""
         for run in (self.runs.upcoming(), self.runs.newest()):
@@ -163,7 +159,7 @@ class Stages:
         if self.projection is None or torn:
             remove_group(output)
         if self.projection is not None:
-            results = self.lazy_results(model, self.projection)
+            results = model.results(self.projection.location, self.results)
             dask_lda.to_zarr(results, output, overwrite=was_there, reuse=self.reusable_output())
             self.projection.require_unchanged()
 

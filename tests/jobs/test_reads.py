@@ -19,7 +19,12 @@ def test_no_chunk_is_read_again_and_few_after_a_small_append(tmp_path, monkeypat
     fixed.save(tmp_path / "model.zarr")
     jobs = [
         write_job(tmp_path, "fit.toml", project={"results": []}, output={"path": "models"}),
-        write_job(tmp_path, "project.toml", model={"path": "model.zarr"}),
+        write_job(
+            tmp_path,
+            "project.toml",
+            model={"path": "model.zarr"},
+            project={"results": ["scores", "prediction"]},
+        ),
     ]
     reads = count_reads(monkeypatch)
 
