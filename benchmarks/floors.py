@@ -101,12 +101,14 @@ def fit_cube(path: Path, n_classes: int, bands_first: bool) -> None:
 def fit_parquet(path: Path, n_classes: int) -> None:
     def work(place: tuple[Path, int]) -> None:
         with pq.ParquetFile(place[0]) as file:
-            *columns, labels = file.read_row_group(place[1], use_threads=False).columns
-        if len(columns) == 1:
-            rows = columns[0].chunk(0).values.to_numpy().reshape(len(labels), -1)
-        else:
-            rows = np.stack([column.to_numpy() for column in columns]).T
-        multiply(rows, labels.to_numpy(), n_classes, "f4")
+            for batch in file.iter_batches(16000, [place[1]], use_threads=False):
+                *columns, labels = batch.columns
+                if len(columns) == 1:
+                    rows = columns[0].flatten().to_numpy().reshape(len(labels), -1)
+                else:
+                    by_column = buffer((len(columns), len(labels)), "f4")
+                    rows = np.stack([column.to_numpy() for column in columns], out=by_column).T
+                multiply(rows, labels.to_numpy(), n_classes, "f4")
 
     files = sorted(path.glob("*.parquet"))
     on_all_cores(

@@ -97,7 +97,7 @@ class Accumulator:
                 f"{self._short_rows:,} rows of {self._n_features:,} features",
                 "Select fewer features.",
             )
-            self._short_blocks.append(replace(block, features=np.array(dense(block.features))))
+            self._short_blocks.append(replace(block, features=dense(block.features)))
             if self._short_rows >= enough:
                 self._reduce(self._take_short_blocks())
 

@@ -9,6 +9,7 @@ import scipy.spatial.distance
 
 from dask_lda.core.accumulate import Summarise
 from dask_lda.core.arrays import Array, dense, tiles
+from dask_lda.core.recycling import recycled
 from dask_lda.core.regularise import require_number
 from dask_lda.core.rows import RowBlock
 from dask_lda.core.rules import Rule
@@ -69,7 +70,8 @@ class KernelValues(Rule):
         rows = (features - self._origin) * self._scale
         if self._kernel.name == "rbf":
             rows = np.column_stack([rows, np.ones(len(rows)), np.einsum("ij,ij->i", rows, rows)])
-        values: Array = rows @ self._landmarks.T
+        values = recycled((len(rows), *self.shape), float)
+        np.matmul(rows, self._landmarks.T, out=values)
         if self._kernel.name == "rbf":
             # Far smaller values change nothing, and their products would be slow subnormal numbers.
             np.exp(np.maximum(values, -300, out=values), out=values)

@@ -42,7 +42,8 @@ class Moments:
             is_new = self.counts[slots] == 0
             self.centres[slots[is_new]] = _choose_centres(block, codes, is_new, from_all_rows)
         self.classes = union
-        return CentredRows(block.features, codes, block.weights, self.centres[slots]), slots
+        centres = self.centres if len(slots) == len(union) else self.centres[slots]
+        return CentredRows(block.features, codes, block.weights, centres), slots
 
     def _make_room(self, n_classes: int, old_slots: Array) -> None:
         def spread_out(values: Array) -> Array:

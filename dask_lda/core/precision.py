@@ -1,7 +1,5 @@
 """The check that lets a task multiply in float32."""
 
-from dataclasses import replace
-
 import numpy as np
 import scipy.linalg
 
@@ -22,9 +20,7 @@ class UnsafeProductsError(Exception):
 
 
 def probe_of(rows: CentredRows) -> CentredRows:
-    """A copy of the last rows, which outlives their block."""
-    last = rows.take(slice(-PROBE_ROWS, None))
-    return replace(last, features=last.features.copy())
+    return rows.take(slice(-PROBE_ROWS, None))
 
 
 def single_precision_error(probe: CentredRows, scatter: Array, total_weight: float) -> float:

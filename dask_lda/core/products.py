@@ -8,6 +8,7 @@ import numpy as np
 
 from dask_lda.core.arrays import Array, dense, sum_by_class, tiles
 from dask_lda.core.devices import array_library, is_on_gpu
+from dask_lda.core.recycling import recycled, recycled_zeros
 
 TILE_ROWS = 4096
 TILE_VALUES = 2**18
@@ -37,10 +38,9 @@ class CentredRows:
         """Yield tiles of √w (x − centre), with their codes and √w. Each overwrites the one before."""
         xp = self.library
         centres = xp.asarray(self.centres, dtype)
-        unchecked = (
-            {"mode": "clip"} if xp is np else {}
-        )  # to check the indices, NumPy would buffer the output
-        buffer = xp.empty((min(tile_rows, len(self.codes)), centres.shape[1]), dtype)
+        # To check the indices, NumPy would buffer the output.
+        empty, unchecked = (recycled, {"mode": "clip"}) if xp is np else (xp.empty, {})
+        buffer = empty((min(tile_rows, len(self.codes)), centres.shape[1]), dtype)
         for tile in tiles(len(self.codes), tile_rows):
             codes, features = xp.asarray(self.codes[tile]), self.features[tile]
             residuals = buffer[: len(codes)]
@@ -71,10 +71,13 @@ def centred_products(rows: CentredRows, dtype: type) -> tuple[Array, Array]:
         n_features,
         min(16 * n_features, MOST_TILE_VALUES // n_features),
     )
-    sums, gram = map(rows.library.zeros, [(n_classes, n_features), (n_features, n_features)])
+    xp = rows.library
+    empty, zeros = (recycled, recycled_zeros) if xp is np else (xp.empty, xp.zeros)
+    sums, gram = zeros((n_classes, n_features), np.float64), zeros((n_features, n_features), np.float64)
+    product = empty(gram.shape, dtype)
     for residuals, codes, roots in rows.residuals(dtype, tile_rows):
         sums += sum_by_class(residuals, codes, n_classes, roots)
-        gram += residuals.T @ residuals  # NumPy calls syrk for this and, unlike SciPy, releases the GIL
+        gram += xp.matmul(residuals.T, residuals, out=product)  # syrk, which unlike SciPy's frees the GIL
     return dense(sums), dense(gram)
 
 

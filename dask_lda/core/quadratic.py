@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from dask_lda.core.arrays import Array, tiles
+from dask_lda.core.recycling import recycled
 from dask_lda.core.regularise import (
     Regularisation,
     VaryingFeatures,
@@ -106,11 +107,13 @@ class QuadraticScores(Rule):
             self._batches.append((classes, np.hstack(list(np.concatenate([whitenings, shifts], axis=1)))))
 
     def __call__(self, features: Array) -> Array:
-        rows = np.ones((len(features), features.shape[1] + 1))
+        rows = recycled((len(features), features.shape[1] + 1), float)
         np.subtract(features, self._centre, out=rows[:, :-1])
+        rows[:, -1] = 1
         distances = np.empty((len(rows), *self.shape))
         for classes, matrix in self._batches:
-            whitened = (rows @ matrix).reshape(len(rows), classes.stop - classes.start, self._rank)
-            distances[:, classes] = np.einsum("nkr,nkr->nk", whitened, whitened)
+            whitened = np.matmul(rows, matrix, out=recycled((len(rows), matrix.shape[1]), float))
+            whitened = whitened.reshape(len(rows), classes.stop - classes.start, self._rank)
+            distances[:, classes] = np.vecdot(whitened, whitened)
         scores: Array = self._offsets - distances / 2
         return scores

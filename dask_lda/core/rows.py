@@ -33,7 +33,7 @@ class Naming:
 
 @dataclass(frozen=True, repr=False)
 class RowBlock:
-    """Aligned rows. `features` may be sparse, and may be overwritten once the next block is read.
+    """Aligned rows. `features` may be sparse, or on a GPU.
 
     `positions` are the rows' numbers in the whole input, in C order. `left_out` counts, by reason,
     what the reader set aside on the way to these rows.

@@ -8,13 +8,14 @@ import numpy as np
 
 from dask_lda.core.arrays import Array, dense, tiles
 from dask_lda.core.labels import with_missing_label
+from dask_lda.core.recycling import recycled
 from dask_lda.core.rows import RowBlock
 from dask_lda.core.screening import Screen
 
 TILE_VALUES = 2**18
 LEAST_TILE_ROWS = 128
 LEAST_SCREENED = 64  # classes, and rows: with fewer of either, float64 alone is quicker
-SCREENED_WIDTH = 512
+SCREENED_WIDTH = 256
 
 
 class Rule(ABC):
@@ -65,14 +66,24 @@ class Affine(Rule):
         self.shows_bad_features = 4 * matrix.shape[1] <= len(matrix) and bool(self.matrix.any(axis=1).all())
 
     @cached_property
-    def screen(self) -> Screen:
-        return Screen(self.matrix, self.offsets)
+    def screen(self) -> Screen | None:
+        screen = None if self.centre is None else Screen(self.centre, self.matrix, self.offsets)
+        return screen if screen is not None and screen.is_safe else None
 
-    def centred(self, features: Array) -> Array:
-        return features if self.centre is None else np.subtract(features, self.centre, dtype=self.dtype)
+    def _centred(self, features: Array) -> Array:
+        if self.centre is None:
+            return features
+        by_column = features.strides[0] < features.strides[1]  # keeping the order saves a transposition
+        out = (
+            recycled(features.shape[::-1], self.dtype).T
+            if by_column
+            else recycled(features.shape, self.dtype)
+        )
+        return np.subtract(features, self.centre, out=out, dtype=self.dtype)
 
     def __call__(self, features: Array) -> Array:
-        results: Array = self.centred(features) @ self.matrix
+        results = recycled((len(features), *self.shape), self.dtype)
+        np.matmul(self._centred(features), self.matrix, out=results)
         results += self.offsets
         return results
 
@@ -103,8 +114,10 @@ class Prediction(Rule):
 
     def __call__(self, features: Array) -> Array:
         scores = self.scores
-        if self._screened and isinstance(scores, Affine) and len(features) >= LEAST_SCREENED:
-            best, doubtful = scores.screen.best(scores.centred(features))
+        if self._screened and len(features) >= LEAST_SCREENED:
+            best, doubtful = np.zeros(len(features), np.intp), np.ones(len(features), bool)
+            if isinstance(scores, Affine) and scores.screen is not None:
+                best, doubtful = scores.screen.best(features)
             unsettled = np.flatnonzero(doubtful)
             for tile in tiles(len(unsettled), LEAST_TILE_ROWS):
                 best[unsettled[tile]] = scores(features[unsettled[tile]]).argmax(axis=1)

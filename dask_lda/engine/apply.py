@@ -113,16 +113,17 @@ def _lazily(source: Source, job: Job, meanings: Sequence[Meaning]) -> list[Any]:
     nodes: dict[Any, Any] = {}
     for index, shape, span in zip(indices, itertools.product(*plan.chunks), plan.spans, strict=True):
         key: Any = (step, *index)
-        nodes[index] = Task(key, Job.on_span, TaskRef(model), span, shape, len(plan.spans) > 1)
+        nodes[index] = plan.task(key, Job.on_span, TaskRef(model), span, shape, len(plan.spans) > 1)
         if len(job.rules) > 1:
             shared[key], nodes[index] = nodes[index], TaskRef(key)
 
+    pick: Any = plan.task if len(job.rules) == 1 else Task
     results, model_id = [], meanings[0].model()
     for number, (rule, meaning) in enumerate(zip(job.rules, meanings, strict=True)):
         name = fresh_name(meaning.name)
         keys = [(name, *index, *(0 for _ in rule.shape)) for index in nodes]
         layer = ResultLayer(
-            {key: Task(key, getitem, node, number) for key, node in zip(keys, nodes.values(), strict=True)}
+            {key: pick(key, getitem, node, number) for key, node in zip(keys, nodes.values(), strict=True)}
         )
         layer.origin = Origin(source, plan, meaning, model_id)
         below = HighLevelGraph.from_collections(step, shared, plan.dependencies)

@@ -84,7 +84,7 @@ def reduce_plan(
     parallel = scheduler.threads > 1 and len(plan.spans) > 1
     steps = [(name, number) for number in range(len(plan.spans))]
     for key, span in zip(steps, plan.spans, strict=True):
-        layer[key] = Task(
+        layer[key] = plan.task(
             key, _same, around(key[1], Task(None, _reduce_span, TaskRef(settings), span, parallel))
         )
     level = steps

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from dask.task_spec import GraphNode
+from dask.task_spec import GraphNode, Task
 
 from dask_lda.core.arrays import Array
 from dask_lda.core.rows import RowBlock
@@ -76,6 +76,14 @@ class Plan:
     shared: Mapping[Any, GraphNode] = field(default_factory=dict)
     dependencies: Sequence[Any] = ()
     identities: Callable[[], list[str] | None] = lambda: None
+
+    def task(self, key: Any, function: Callable[..., Any], *arguments: Any) -> Task:
+        """A task that covers a span.
+
+        Unless told that such tasks make their own data, a scheduler sends a handful of them all to
+        the one worker that holds the model.
+        """
+        return Task(key, function, *arguments, _data_producer=not self.dependencies)
 
 
 @dataclass(frozen=True, repr=False)

@@ -1,15 +1,13 @@
 """Inside a task: the features of a span, block by block, as rows."""
 
-import math
-import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
 
 from dask_lda.core.arrays import Array
+from dask_lda.core.recycling import recycled
 from dask_lda.errors import DamagedStoreError
 from dask_lda.sources.base import MiB
 from dask_lda.sources.columns import Decoded, Part
@@ -17,34 +15,9 @@ from dask_lda.storage.regions import Index, Region, cut, overlap, shape_of, size
 
 MEMORY_BLOCK_BYTES = 32 * MiB
 BYTES_IN_FLIGHT = 96 * MiB
-LARGEST_KEPT_SCRATCH = 64 * MiB
 
-_this_thread = threading.local()
-
-# Finishes reading a block into a scratch buffer. Gives its rows, and the number of absent chunks.
-Load = Callable[["Scratch"], tuple[Any, int]]
-
-
-class Scratch:
-    """Memory that is used again for each block, because fresh pages are slow."""
-
-    def __init__(self) -> None:
-        self._bytes = np.empty(0, np.uint8)
-
-    @classmethod
-    @contextmanager
-    def borrowed(cls) -> Iterator["Scratch"]:
-        """The one that this thread's last task gave back, or a new one."""
-        scratch = vars(_this_thread).pop("scratch", None) or cls()
-        yield scratch
-        if len(scratch._bytes) <= LARGEST_KEPT_SCRATCH:
-            _this_thread.scratch = scratch
-
-    def array(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-        size = math.prod(shape) * dtype.itemsize
-        if size > len(self._bytes):
-            self._bytes = np.empty(size, np.uint8)
-        return self._bytes[:size].view(dtype).reshape(shape)
+# Finishes reading a block. Gives its rows, and the number of absent chunks.
+Load = Callable[[], tuple[Any, int]]
 
 
 class FeatureBlocks(Protocol):
@@ -104,7 +77,7 @@ class LoadedBlocks:
         _, part = self._blocks[tuple(side.start for side in region)]
         full = with_axis(region, self._axis, part.region[self._axis])
         values = part.values if full == part.region else part.values[within(full, part.region)]
-        return lambda scratch: (as_rows(values, self._axis), 0)
+        return lambda: (as_rows(values, self._axis), 0)
 
 
 @dataclass(frozen=True, repr=False)
@@ -128,14 +101,12 @@ class StoredBlocks:
         wanted = None if wanted is None else wanted.reshape(shape_of(region))
         requests = [self._request_chunks(source, region, wanted) for source in self.sources]
 
-        def load(scratch: Scratch) -> tuple[Any, int]:
+        def load() -> tuple[Any, int]:
             absent: list[tuple[Decoded, Index, Region]] = []
             stored: list[Region] = []
             columns = []
             for source, (full, pieces, fetched) in zip(self.sources, requests, strict=True):
-                values = (Scratch() if len(self.sources) > 1 else scratch).array(
-                    shape_of(full), source.array.dtype
-                )
+                values = recycled(shape_of(full), source.array.dtype)
                 for (index, piece), data in zip(pieces.items(), fetched, strict=True):
                     source.array.decode(index, data, values[piece])
                     if data is None:

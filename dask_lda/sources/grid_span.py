@@ -15,7 +15,7 @@ from dask_lda.core.selection import InputOptions, keep_rows, wanted_rows
 from dask_lda.errors import InputError
 from dask_lda.sources.base import Span
 from dask_lda.sources.columns import Part
-from dask_lda.sources.feature_blocks import FeatureBlocks, Load, Scratch
+from dask_lda.sources.feature_blocks import FeatureBlocks, Load
 from dask_lda.storage.regions import Region, row_positions, shape_of, within
 
 A = TypeVar("A")
@@ -47,10 +47,6 @@ class GridSpan(Span):
     groups: Part | None
 
     def __iter__(self) -> Iterator[RowBlock]:
-        with Scratch.borrowed() as scratch:
-            yield from self._blocks(scratch)
-
-    def _blocks(self, scratch: Scratch) -> Iterator[RowBlock]:
         layout = self.layout
         nothing = RowBlock(np.empty((0, layout.n_features)), range(0), np.empty(0))
         if self.labels is not None and self.labels.absent:
@@ -60,7 +56,7 @@ class GridSpan(Span):
             if load is None:
                 yield replace(nothing, left_out=left_out)
                 continue
-            rows, n_absent = load(scratch)
+            rows, n_absent = load()
             if n_absent:
                 left_out["absent_feature_chunks"] = n_absent
             rows = rows if layout.order is None else rows[:, layout.order]

@@ -8,11 +8,11 @@ import numpy as np
 import pyarrow as pa
 
 from dask_lda.core.arrays import Array
+from dask_lda.core.recycling import recycled
 from dask_lda.core.rows import Naming, RowBlock
 from dask_lda.core.selection import InputOptions, select_rows
 from dask_lda.sources.base import Span
 from dask_lda.sources.columns import Part
-from dask_lda.sources.feature_blocks import Scratch
 from dask_lda.sources.grid_span import as_weights
 from dask_lda.sources.table import Conversion, Piece, as_floats, as_labels, as_vectors
 
@@ -83,16 +83,15 @@ class TableSpan(Span):
     def __iter__(self) -> Iterator[RowBlock]:
         layout = self.layout
         columns = list(dict.fromkeys([*layout.features, *filter(None, layout.sides)]))
-        with Scratch.borrowed() as scratch:
-            for run in self.runs:
-                naming = replace(layout.naming, part=run.piece.name) if run.offset is None else layout.naming
-                for batch, positions in run.batches(columns, layout.row_bytes):
-                    features = self._features(batch, naming, positions, scratch)
-                    labels, weights, groups = self._sides(batch, naming, positions)
-                    block = RowBlock(features, positions, labels, as_weights(weights), groups, naming)
-                    yield select_rows(block, layout.options)
+        for run in self.runs:
+            naming = replace(layout.naming, part=run.piece.name) if run.offset is None else layout.naming
+            for batch, positions in run.batches(columns, layout.row_bytes):
+                features = self._features(batch, naming, positions)
+                labels, weights, groups = self._sides(batch, naming, positions)
+                block = RowBlock(features, positions, labels, as_weights(weights), groups, naming)
+                yield select_rows(block, layout.options)
 
-    def _features(self, batch: Any, naming: Naming, positions: range, scratch: Scratch) -> Array:
+    def _features(self, batch: Any, naming: Naming, positions: range) -> Array:
         layout = self.layout
         columns = batch.select(layout.features).columns
         parts = [
@@ -104,7 +103,7 @@ class TableSpan(Span):
         if len(parts) == 1:
             rows = parts[0].astype(layout.dtype, copy=False).T
         else:  # columns that lay a power of two apart would evict each other from the cache
-            padded = scratch.array((layout.width, 16 * (-(-len(batch) // 16) | 1)), layout.dtype)
+            padded = recycled((layout.width, 16 * (-(-len(batch) // 16) | 1)), layout.dtype)
             rows = np.concatenate(parts, out=padded[:, : len(batch)]).T
         return rows if layout.order is None else rows[:, layout.order]
 

@@ -8,6 +8,7 @@ import numpy as np
 import zarr
 
 from dask_lda.core.arrays import Array
+from dask_lda.core.recycling import recycled
 from dask_lda.errors import DamagedStoreError, InputError
 from dask_lda.storage.chunks import ChunkCodec, without_checksum
 from dask_lda.storage.folder import Bytes, Folder, LocalFolder, Request, with_retries
@@ -149,7 +150,7 @@ class StoredArray:
             out[...] = np.zeros((), self.dtype) if self.fill_value is None else self.fill_value
             return
         in_place = out.shape == self.chunks and out.flags.c_contiguous and out.dtype == self.dtype
-        chunk = out if in_place else np.empty(self.chunks, self.dtype)
+        chunk = out if in_place else (np.empty if self.dtype.hasobject else recycled)(self.chunks, self.dtype)
         try:
             self._codec.decode(data, chunk)
         except MemoryError:

@@ -9,6 +9,7 @@ import dask.array as da
 import numpy as np
 import pytest
 import zarr
+from distributed import get_task_stream
 from numpy.testing import assert_allclose
 from threadpoolctl import threadpool_info
 
@@ -81,6 +82,13 @@ def test_several_results_share_one_read(store, data, tmp_path):
     assert counting.chunks_read("X") == 12
     for name, method in zip(names, (model.transform, model.predict, model.predict_proba), strict=True):
         assert_allclose(zarr.open_array(tmp_path / "out" / name)[:], method(data[0]), atol=1e-12)
+
+
+def test_a_few_tasks_are_shared_among_the_workers(client, tmp_path, data):
+    store = write_store(tmp_path / "store", *data, rows=150)
+    with get_task_stream(client) as stream:
+        LDA().fit(store)
+    assert len({task["worker"] for task in stream.data if "reduce-" in str(task["key"])}) == 2
 
 
 def test_a_store_by_relative_path(scheduler, store, data, monkeypatch):

@@ -49,6 +49,7 @@ def open_folder(location: Any, storage_options: dict[str, Any] | None = None) ->
 
 def _store_at(url: str, options: dict[str, Any]) -> Store:
     if url.startswith(("s3://", "s3a://")):
+        options.setdefault("max_concurrency", 1)  # or s3fs asks for each object's size before it reads it
         options["config_kwargs"] = {"max_pool_connections": REQUESTS_IN_FLIGHT} | options.get(
             "config_kwargs", {}
         )

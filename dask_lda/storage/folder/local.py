@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 from zarr.storage import LocalStore, StorePath
 
+from dask_lda.core.recycling import recycled
 from dask_lda.storage.folder.base import Bytes, Folder, Guard
 from dask_lda.storage.folder.retries import with_retries
 
@@ -41,7 +42,7 @@ class LocalFolder(Folder):
         try:
             with open(f"{self.path}/{key}", "rb") as file:
                 start, stop, _ = (part or slice(None)).indices(os.fstat(file.fileno()).st_size)
-                data = np.empty(max(0, stop - start), np.uint8)  # unlike bytes, it gets huge pages
+                data = recycled((max(0, stop - start),), np.uint8)
                 if start:
                     file.seek(start)
                 return data[: file.readinto(data.data)]
