@@ -10,7 +10,8 @@ import pytest
 from distributed import Client
 from hypothesis import settings
 
-from tests.support import blobs, free_port, local_cluster, write_store
+from dask_lda.engine.local_cluster import local_cluster
+from tests.support import blobs, free_port, write_store
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")

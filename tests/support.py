@@ -11,7 +11,6 @@ import pytest
 import scipy.linalg
 import zarr
 from click.testing import CliRunner
-from distributed import LocalCluster
 from sklearn.datasets import load_iris
 from zarr.storage import LocalStore, WrapperStore
 
@@ -114,16 +113,6 @@ def run(*arguments, code=0):
 
 def run_json(*arguments):
     return json.loads(run(*arguments, "--json").stdout)
-
-
-def local_cluster(**options):
-    """Two worker processes, with every port on loopback."""
-    loopback = {
-        "host": "127.0.0.1",
-        "dashboard_address": "127.0.0.1:0",
-        "scheduler_kwargs": {"dashboard": False},
-    }
-    return LocalCluster(**{"n_workers": 2, "threads_per_worker": 1} | loopback | options)
 
 
 def free_port():

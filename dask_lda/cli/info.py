@@ -18,8 +18,8 @@ def info(path: str, storage_options: dict[str, Any], as_json: bool, **table_read
     """Describe a model, statistics, an output, a table or any zarr store."""
     from dask_lda.report.summary import describe
     from dask_lda.sources.location import Input, may_be_table
-    from dask_lda.sources.table_opening import open_table
-    from dask_lda.sources.table_source import count_rows
+    from dask_lda.sources.tables.opening import open_table
+    from dask_lda.sources.tables.source import count_rows
     from dask_lda.sources.zarr_input import ZarrInput
     from dask_lda.storage.folder import open_folder
     from dask_lda.storage.manifest import read_manifest

@@ -13,6 +13,7 @@ from dask_lda.core.recycling import recycled, recycled_zeros
 TILE_ROWS = 4096
 TILE_VALUES = 2**18
 MOST_TILE_VALUES = 2**24
+STRIP_VALUES = 2**16  # centred in two steps, between which they stay in the nearest cache
 
 
 @dataclass(frozen=True)
@@ -44,10 +45,13 @@ class CentredRows:
         for tile in tiles(len(self.codes), tile_rows):
             codes, features = xp.asarray(self.codes[tile]), self.features[tile]
             residuals = buffer[: len(codes)]
-            xp.take(centres, codes, axis=0, out=residuals, **unchecked)
-            xp.subtract(
-                features if is_on_gpu(features) else xp.asarray(dense(features)), residuals, out=residuals
-            )
+            features = features if is_on_gpu(features) else xp.asarray(dense(features))
+            by_row = xp is np and features.strides[0] >= features.strides[1]
+            for strip in tiles(
+                len(codes), max(1, STRIP_VALUES // centres.shape[1]) if by_row else len(codes)
+            ):
+                xp.take(centres, codes[strip], axis=0, out=residuals[strip], **unchecked)
+                xp.subtract(features[strip], residuals[strip], out=residuals[strip])
             roots = None if self.weights is None else xp.asarray(np.sqrt(self.weights[tile]), dtype)
             if roots is not None:
                 residuals *= roots[:, None]

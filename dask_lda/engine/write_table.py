@@ -19,7 +19,7 @@ from dask_lda.engine.scheduling import Scheduler, fresh_name
 from dask_lda.engine.write import gather_variables, input_folders
 from dask_lda.errors import InputError
 from dask_lda.sources.partitioned import is_unsized, with_known_sizes
-from dask_lda.sources.table_source import TableSource
+from dask_lda.sources.tables.source import TableSource
 from dask_lda.storage.folder import open_folder
 from dask_lda.storage.manifest import require_apart
 from dask_lda.storage.table_file import TableFile

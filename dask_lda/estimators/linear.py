@@ -18,6 +18,9 @@ from dask_lda.estimators.from_statistics import StatisticsModel
 from dask_lda.sources.opening import Request, open_source
 from dask_lda.storage.saved import Parts
 
+# Within this many deviations of it, centring after the product costs at most 3 bits, and saves a pass.
+NEAR_THE_ORIGIN = 8
+
 
 class LinearModel(FisherModel):
     """A model whose scores are linear in the features themselves."""
@@ -37,7 +40,12 @@ class LinearModel(FisherModel):
         return Affine(discriminant.centre, discriminant.coefficients.T, discriminant.offsets)
 
     def _projection(self, dtype: type) -> Rule:
-        return Affine(self.xbar_, self.scalings_, dtype=dtype)
+        centre, scalings, statistics = self.xbar_, self.scalings_, self.statistics_
+        if dtype is np.float32 and not statistics.scatter.is_factor:
+            variances = statistics.scatter.diagonal() / statistics.total_weight
+            if (centre**2 @ scalings**2 <= NEAR_THE_ORIGIN**2 * variances @ scalings**2).all():
+                return Affine(None, scalings, -centre @ scalings, dtype)
+        return Affine(centre, scalings, dtype=dtype)
 
     @property
     def means_(self) -> Array:

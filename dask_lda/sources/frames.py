@@ -18,7 +18,7 @@ from dask_lda.core.statistics import columns_named
 from dask_lda.errors import InputError
 from dask_lda.sources.array_columns import is_frame, is_lazy_frame
 from dask_lda.sources.base import ROLES
-from dask_lda.sources.table import as_labels, not_numbers
+from dask_lda.sources.tables.table import as_labels, not_numbers
 
 
 @dataclass(frozen=True, repr=False)

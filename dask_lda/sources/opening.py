@@ -108,8 +108,8 @@ def _as_numbers(features: Any) -> Any:
 def _open_location(location: Input, request: Request) -> Source:
     if not may_be_table(location) or (table := _table_at(location)) is None:
         return _open_zarr(location, request)
-    from dask_lda.sources.table_opening import lay_out, side_name
-    from dask_lda.sources.table_source import TableSource
+    from dask_lda.sources.tables.opening import lay_out, side_name
+    from dask_lda.sources.tables.source import TableSource
 
     inside = [
         side_name(table, side)
@@ -129,7 +129,7 @@ def _open_location(location: Input, request: Request) -> Source:
 
 
 def _table_at(location: Input) -> Any:
-    from dask_lda.sources.table_opening import open_table
+    from dask_lda.sources.tables.opening import open_table
 
     return open_table(location)
 

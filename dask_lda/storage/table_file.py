@@ -17,9 +17,9 @@ import pyarrow.csv
 import pyarrow.parquet as pq
 
 from dask_lda.errors import DaskLDAError, InputError, OutputConflictError
-from dask_lda.sources.files import Place, StoredFile
 from dask_lda.sources.location import format_of
-from dask_lda.sources.table import is_list, is_text, storage_type
+from dask_lda.sources.tables.files import Place, StoredFile
+from dask_lda.sources.tables.table import is_list, is_text, storage_type
 from dask_lda.storage.folder import with_retries
 
 MARK = b"dask_lda"

@@ -76,6 +76,14 @@ def test_the_type_of_the_scores(data, given, expected):
     assert_allclose(lazy, (X.astype(float) - model.xbar_) @ model.scalings_, atol=1e-5)
 
 
+@pytest.mark.parametrize("offset", [0, 1e4])
+def test_float32_scores_keep_their_digits_far_from_the_origin(offset):
+    X, y = blobs(n_features=40)
+    X = (X + offset).astype("f4")
+    model = LDA().fit(X, y)
+    assert_allclose(model.transform(X), (X.astype(float) - model.xbar_) @ model.scalings_, rtol=0, atol=1e-5)
+
+
 def test_large_arrays_in_memory_are_shared_among_threads():
     X, y = blobs(200_000, 16)
     model = LDA().fit(X, y)

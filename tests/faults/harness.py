@@ -16,13 +16,12 @@ import dask
 from distributed import Client, WorkerPlugin
 
 from dask_lda.cli import main
+from dask_lda.engine.local_cluster import local_cluster
 from dask_lda.storage.folder import LocalFolder, StoreFolder
 from tests.jobs.support import use_short_spans
-from tests.support import local_cluster
 
 PATIENCE_SECONDS = 240
 SPAN_CHUNKS = 2
-NO_PROFILER = {"distributed.worker.profile.enabled": False}  # it can deadlock Python 3.11
 # Each operation is logged as one letter. The first pattern that it matches gives the letter.
 LETTERS = {
     "x": r"^read .*store\.zarr/X/c/",
@@ -177,7 +176,7 @@ def faulty_cluster(faults, **options):
     }
     start_fork_server()
     with (
-        dask.config.set(settings | NO_PROFILER),
+        dask.config.set(settings),
         local_cluster(silence_logs=100, **options) as cluster,
     ):
         with Client(cluster, set_as_default=False) as client:

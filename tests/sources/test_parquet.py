@@ -86,7 +86,7 @@ class Collect:
 
 @pytest.mark.parametrize("name", ["a.parquet", "a.csv"])
 def test_numbered_rows_have_their_true_positions(name, frame, tmp_path, small_spans, monkeypatch):
-    monkeypatch.setattr("dask_lda.sources.csv_file.PIECE_BYTES", 9000)
+    monkeypatch.setattr("dask_lda.sources.tables.csv_file.PIECE_BYTES", 9000)
     frame = frame.assign(row=np.arange(600))
     frame.to_parquet(tmp_path / "a.parquet", row_group_size=70)
     frame.to_csv(tmp_path / "a.csv")
@@ -145,7 +145,7 @@ def test_a_read_that_fails_midway_is_retried(tmp_path, monkeypatch):
             yield batch
 
     frame.to_parquet(tmp_path / "a.parquet")
-    monkeypatch.setattr("dask_lda.sources.parquet.BATCH_BYTES", 1)
+    monkeypatch.setattr("dask_lda.sources.tables.parquet.BATCH_BYTES", 1)
     monkeypatch.setattr(pq.ParquetFile, "iter_batches", unsteady)
     assert_same_model(fit(tmp_path / "a.parquet", "y"), fit(frame, "y"))
     assert next(calls) == 3 + 4

@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from dask_lda import Input, InputError
-from dask_lda.sources import csv_file
+from dask_lda.sources.tables import csv_file
 from tests.sources.support import fit, frame_of
 from tests.support import assert_same_model, blobs, run, run_json
 

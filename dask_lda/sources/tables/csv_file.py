@@ -19,10 +19,10 @@ from fsspec.utils import infer_compression
 
 from dask_lda.errors import DamagedStoreError, DaskLDAError, InputError
 from dask_lda.sources.base import MiB
-from dask_lda.sources.cells import BLANKS, cell_table, find_header, without_blank_rows
-from dask_lda.sources.files import StoredFile
 from dask_lda.sources.location import Input
-from dask_lda.sources.table import Piece, Table
+from dask_lda.sources.tables.cells import BLANKS, cell_table, find_header, without_blank_rows
+from dask_lda.sources.tables.files import StoredFile
+from dask_lda.sources.tables.table import Piece, Table
 
 HEAD_CHARACTERS = MiB
 DETECTION_CHARACTERS = 2**15

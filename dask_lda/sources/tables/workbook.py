@@ -10,10 +10,10 @@ from typing import Any
 import pyarrow as pa
 
 from dask_lda.errors import DamagedStoreError, InputError
-from dask_lda.sources.cells import cell_table, find_header, without_blank_rows
-from dask_lda.sources.files import StoredFile
 from dask_lda.sources.location import Input
-from dask_lda.sources.table import Piece, Table
+from dask_lda.sources.tables.cells import cell_table, find_header, without_blank_rows
+from dask_lda.sources.tables.files import StoredFile
+from dask_lda.sources.tables.table import Piece, Table
 
 
 @dataclass(repr=False)

@@ -16,9 +16,9 @@ from dask_lda.sources.alignment import align
 from dask_lda.sources.base import MiB, Plan, Samples, Source, SpanSize
 from dask_lda.sources.columns import Column, DaskColumn, MemoryColumn
 from dask_lda.sources.grid import side_nodes
-from dask_lda.sources.kept_columns import kept_variables, read_kept
-from dask_lda.sources.table import Piece, Table
-from dask_lda.sources.table_span import Run, TableLayout, TableSpan
+from dask_lda.sources.tables.kept_columns import kept_variables, read_kept
+from dask_lda.sources.tables.span import Run, TableLayout, TableSpan
+from dask_lda.sources.tables.table import Piece, Table
 from dask_lda.storage.digest import digest
 from dask_lda.storage.variables import Variable
 

@@ -14,7 +14,7 @@ from dask_lda.core.selection import InputOptions, select_rows
 from dask_lda.sources.base import Span
 from dask_lda.sources.columns import Part
 from dask_lda.sources.grid_span import as_weights
-from dask_lda.sources.table import Conversion, Piece, as_floats, as_labels, as_vectors
+from dask_lda.sources.tables.table import Conversion, Piece, as_floats, as_labels, as_vectors
 
 
 @dataclass(frozen=True, repr=False)

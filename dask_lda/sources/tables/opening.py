@@ -10,11 +10,11 @@ from dask_lda.core.rows import Naming
 from dask_lda.core.selection import InputOptions
 from dask_lda.core.statistics import columns_named
 from dask_lda.errors import InputError
-from dask_lda.sources import parquet
-from dask_lda.sources.files import Place
 from dask_lda.sources.location import Input, as_names, format_of
-from dask_lda.sources.table import Table
-from dask_lda.sources.table_span import TableLayout
+from dask_lda.sources.tables import parquet
+from dask_lda.sources.tables.files import Place
+from dask_lda.sources.tables.span import TableLayout
+from dask_lda.sources.tables.table import Table
 
 
 def open_table(location: Input) -> Table | None:
@@ -37,10 +37,10 @@ def open_table(location: Input) -> Table | None:
     if not is_file:
         raise InputError(f"{place} is a folder. Give one {kind} file, or convert the files to Parquet.")
     if kind == "csv":
-        from dask_lda.sources.csv_file import open_csv
+        from dask_lda.sources.tables.csv_file import open_csv
 
         return open_csv(files[0], location)
-    from dask_lda.sources.workbook import open_workbook
+    from dask_lda.sources.tables.workbook import open_workbook
 
     return open_workbook(files[0], location)
 

@@ -11,7 +11,7 @@ from dask.task_spec import Task, TaskRef
 
 from dask_lda.core.arrays import Array
 from dask_lda.errors import InputError
-from dask_lda.sources.table_span import Run
+from dask_lda.sources.tables.span import Run
 from dask_lda.storage.variables import Variable
 
 TIME_UNITS = {"s": "seconds", "ms": "milliseconds", "us": "microseconds", "ns": "nanoseconds"}

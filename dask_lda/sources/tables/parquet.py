@@ -16,9 +16,9 @@ import pyarrow.parquet as pq
 
 from dask_lda.errors import DamagedStoreError, DaskLDAError, InputError
 from dask_lda.sources.base import MiB
-from dask_lda.sources.files import Place, StoredFile
 from dask_lda.sources.location import format_of
-from dask_lda.sources.table import Piece, Table, is_list, storage_type
+from dask_lda.sources.tables.files import Place, StoredFile
+from dask_lda.sources.tables.table import Piece, Table, is_list, storage_type
 from dask_lda.storage.folder import with_retries
 
 BATCH_BYTES = 16 * MiB

@@ -12,9 +12,9 @@ import pyarrow.compute as pc
 from dask_lda.core.rows import Naming
 from dask_lda.core.selection import require_choice
 from dask_lda.errors import InputError
-from dask_lda.sources.files import StoredFile
 from dask_lda.sources.location import Input
-from dask_lda.sources.table import Conversion, Piece, Table
+from dask_lda.sources.tables.files import StoredFile
+from dask_lda.sources.tables.table import Conversion, Piece, Table
 
 NUMBER = r"[-+]?([0-9]+[.,]?[0-9]*|[.,][0-9]+)([eE][-+]?[0-9]+)?"
 # Whole numbers as programs write them. 007 and +1 are not among them, so they stay text.

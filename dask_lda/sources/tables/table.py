@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from dask_lda.core.arrays import Array
 from dask_lda.core.rows import Naming
 from dask_lda.errors import InputError
-from dask_lda.sources.files import Place
+from dask_lda.sources.tables.files import Place
 
 
 class Piece(ABC):
