@@ -79,7 +79,8 @@ class Affine(Rule):
             if by_column
             else recycled(features.shape, self.dtype)
         )
-        return np.subtract(features, self.centre, out=out, dtype=self.dtype)
+        np.subtract(features, self.centre, out=out, dtype=self.dtype)
+        return out
 
     def __call__(self, features: Array) -> Array:
         results = recycled((len(features), *self.shape), self.dtype)
