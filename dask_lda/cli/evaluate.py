@@ -43,7 +43,7 @@ def evaluate(
         if path:
             model = load_model(path, reading).set_params(**ignoring)
             (counts,) = model._count_predictions([model._class_scores()], *data)
-            facts |= {"model": model.model_id, "weight": counts.sum(), "accuracy": accuracy_of(counts)}
+            facts |= {"model": model.model_id, "weight": float(counts.sum()), "accuracy": accuracy_of(counts)}
             facts["classes"] = describe_classes(model.classes_)
         else:
             model = options.estimator("cv", **ignoring, **reading.options()).fit(*data, groups=groups)

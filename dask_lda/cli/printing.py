@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 SHOWN_ITEMS = 10
+SHOWN_CLASSES = 20
 
 
 def print_facts(facts: Mapping[str, Any], as_json: bool) -> None:
@@ -16,7 +17,7 @@ def print_facts(facts: Mapping[str, Any], as_json: bool) -> None:
     lines = dict(_line(name, value) for name, value in facts.items() if value not in ({}, [], None))
     width = max(map(len, lines), default=0)
     for title, text in lines.items():
-        click.echo(f"{title:{width}}  {text}")
+        click.echo(f"{title:{width}}  " + text.replace("\n", "\n" + " " * (width + 2)))
 
 
 def _line(name: str, value: Any) -> tuple[str, str]:
@@ -24,9 +25,19 @@ def _line(name: str, value: Any) -> tuple[str, str]:
         return "throughput", f"{value / 2**20:,.1f} MiB/s"
     if name == "seconds":
         return "time", ", ".join(f"{stage} {seconds:.2f} s" for stage, seconds in value.items())
+    if name == "confusion_matrix":
+        return "confusion matrix", _grid(value) if len(
+            value
+        ) <= SHOWN_CLASSES else "too large to show; use --json"
     if name == "classes":
         return name, f"{len(value):,}: {_text(value)}"
     return name if " " in name else name.replace("held_out", "held-out").replace("_", " "), _text(value)
+
+
+def _grid(rows: list[list[float]]) -> str:
+    cells = [[_text(value) for value in row] for row in rows]
+    width = max(len(cell) for row in cells for cell in row)
+    return "\n".join(" ".join(cell.rjust(width) for cell in row) for row in cells)
 
 
 def _text(value: Any) -> str:
@@ -34,10 +45,7 @@ def _text(value: Any) -> str:
         return ", ".join(f"{key.replace('_', ' ')} {_text(item)}" for key, item in value.items())
     if isinstance(value, list):
         more = ", ..." if len(value) > SHOWN_ITEMS else ""
-        items = (
-            f"({_text(item)})" if isinstance(item, list) else _text(item) for item in value[:SHOWN_ITEMS]
-        )
-        return ", ".join(items) + more
+        return ", ".join(map(_text, value[:SHOWN_ITEMS])) + more
     if isinstance(value, float) and not value.is_integer():
         return f"{value:.6g}"
     if isinstance(value, int | float) and not isinstance(value, bool):
