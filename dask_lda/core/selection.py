@@ -27,6 +27,10 @@ class InputOptions:
     absent_chunks: Literal["raise", "fill"] = "raise"
 
     def __post_init__(self) -> None:
+        if isinstance(self.ignore_label, list | tuple | set | np.ndarray):
+            raise InputError(
+                f"ignore_label is {self.ignore_label!r}, but must be one label. Relabel the others to it."
+            )
         require_choice("missing", self.missing, "raise", "drop")
         require_choice("absent_chunks", self.absent_chunks, "raise", "fill")
 

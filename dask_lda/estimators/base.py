@@ -169,9 +169,12 @@ class DiscriminantModel(ClassifierMixin, BaseEstimator, ABC):
         rule: Rule
         if result == "prediction":
             rule = Prediction(self._class_scores(), self.classes_, self.missing == "drop")
+            fill = (
+                rule.fill.decode() if self.missing == "drop" and isinstance(rule.fill, bytes) else rule.fill
+            )
             declared = self.missing == "drop" and rule.fill == rule.fill  # NaN needs no declaring
             return rule, self._meaning(
-                result, None, None, **({"missing_label": plain(rule.fill)} if declared else {})
+                result, None, None, **({"missing_label": plain(fill)} if declared else {})
             )
         if result == "scores":
             raise InputError(f"a {type(self).__name__} gives no scores. Use `predict` instead.")

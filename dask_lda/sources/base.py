@@ -18,6 +18,15 @@ MiB = 2**20
 ROLES = ("labels", "weights", "groups")
 
 
+def feature_name(label: Any) -> str:
+    """A column label or a coordinate as text, alike whatever type or unit it is held in."""
+    if isinstance(label, float | np.floating) and float(label).is_integer():
+        return str(int(label))
+    if isinstance(label, np.datetime64):
+        return str(np.datetime_as_string(label, "auto"))
+    return label.decode(errors="backslashreplace") if isinstance(label, bytes) else str(label)
+
+
 class Span(ABC):
     """The rows that one task covers. It is read as it is iterated, and may be iterated again.
 

@@ -1,9 +1,10 @@
 """pandas and Dask data frames, as arrays."""
 
+import itertools
 import math
 import operator
 import uuid
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +18,7 @@ from dask_lda.core.arrays import Array, rounding_of
 from dask_lda.core.statistics import columns_named
 from dask_lda.errors import InputError
 from dask_lda.sources.array_columns import is_frame, is_lazy_frame
-from dask_lda.sources.base import ROLES
+from dask_lda.sources.base import ROLES, feature_name
 from dask_lda.sources.tables.table import as_labels, not_numbers
 
 
@@ -40,9 +41,14 @@ def frame_arrays(frame: Any, sides: Sequence[Any], fitted: tuple[str, ...] | Non
     if not frame.columns.is_unique:
         raise InputError(f"two columns are called {frame.columns[frame.columns.duplicated()][0]!r}.")
     columns = [name for name in frame.columns if name not in named]
-    has_names = bool(columns) and all(isinstance(name, str) for name in columns)
+    names = [feature_name(name) for name in frame.columns.drop(named).to_numpy()]
+    numbered = columns == list(range(len(columns)))  # as pandas does when it is given no names
+    has_names = not numbered or (fitted is not None and set(fitted) <= set(names))
     if has_names and fitted is not None:
-        columns = [columns[position] for position in columns_named(fitted, columns)]
+        columns, names = [columns[position] for position in columns_named(fitted, names)], list(fitted)
+    if not is_lazy_frame(frame):
+        sides = [side.compute() if is_lazy_frame(side) else side for side in sides]
+    _refuse_labels_among_features(frame, columns, sides[0])
     dtypes = frame.dtypes
     types = [_feature_dtype(name, dtypes[name]) for name in columns]
     dtype = np.result_type(*set(types)) if types else np.dtype(float)
@@ -54,7 +60,32 @@ def frame_arrays(frame: Any, sides: Sequence[Any], fitted: tuple[str, ...] | Non
         features, *found = _arrays(frame, *inner, columns=columns, dtype=dtype, strict=False)
     merged: Any = tuple(side if array is None else array for side, array in zip(sides, found, strict=True))
     rounding = np.array([rounding_of(kind) for kind in types])
-    return FrameArrays(features, merged, tuple(columns) if has_names else None, rounding)
+    return FrameArrays(features, merged, tuple(names) if has_names else None, rounding)
+
+
+def _refuse_labels_among_features(frame: Any, columns: Sequence[Any], labels: Any) -> None:
+    if not is_frame(labels) or labels.ndim != 1 or labels.name not in columns:
+        return
+    own = frame[labels.name]
+    if own._name == getattr(labels, "_name", None) if is_lazy_frame(frame) else own.equals(labels):
+        raise InputError(
+            f"column {labels.name!r} is both the labels and a feature. Drop it from the features, "
+            "or give the labels by name."
+        )
+
+
+def require_same_order(indexes: Iterable[Any], sides: Sequence[Any]) -> None:
+    """A series pairs with an xarray object by position, unless its index is a shuffled coordinate."""
+    for index, (role, side) in itertools.product(indexes, zip(ROLES, sides, strict=True)):
+        if (
+            isinstance(side, pd.Series)
+            and len(side) == len(index)
+            and not _same_rows(side.index, index, False)
+        ):
+            raise InputError(
+                f"the index of the {role} is the coordinate {index.name!r} in another order. Align the two; "
+                f"or, to pair them by position, pass the {role} as an array."
+            )
 
 
 def _is_paired(side: Any, role: str, frame: Any) -> bool:
@@ -62,7 +93,7 @@ def _is_paired(side: Any, role: str, frame: Any) -> bool:
     if not is_frame(side) or side.ndim != 1:
         return isinstance(side, str)
     if not is_lazy_frame(frame):
-        return not is_lazy_frame(side) and len(side) == len(frame)
+        return len(side) == len(frame)
     if not is_lazy_frame(side) or side.npartitions != frame.npartitions:
         raise InputError(
             f"the features are in {frame.npartitions:,} partitions and the {role} are not, so their rows "

@@ -61,7 +61,8 @@ def lazy(array: xr.DataArray) -> xr.DataArray:
     """Keep an array that was opened without Dask from being loaded whole."""
     if array.chunks is not None or array.variable._in_memory:
         return array
-    return array.chunk(array.encoding.get("preferred_chunks") or "auto")
+    preferred = array.encoding.get("preferred_chunks", {})  # which outlives renaming and selecting
+    return array.chunk({dim: preferred.get(dim, "auto") for dim in array.dims})
 
 
 def values_of(array: xr.DataArray, ignore_label: Any) -> Any:

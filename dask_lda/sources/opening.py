@@ -11,13 +11,12 @@ import zarr
 
 from dask_lda.core.arrays import Array
 from dask_lda.core.devices import is_on_gpu
-from dask_lda.core.labels import as_text
 from dask_lda.core.selection import InputOptions
 from dask_lda.core.statistics import columns_named
 from dask_lda.errors import InputError
 from dask_lda.sources.alignment import align, find_feature_axis
 from dask_lda.sources.array_columns import array_column, is_frame, is_xarray, side_column
-from dask_lda.sources.base import ROLES, Samples, Source
+from dask_lda.sources.base import ROLES, Samples, Source, feature_name
 from dask_lda.sources.columns import Column, StoredColumn
 from dask_lda.sources.feature_blocks import without_axis
 from dask_lda.sources.feature_variables import Choice, choose_variables
@@ -66,8 +65,10 @@ def open_source(features: Any, request: Request) -> Source:
         features, names, rounding = frame.features, frame.names, frame.rounding
         request = replace(request, sides=frame.sides, options=replace(request.options, feature_dim=None))
     if any(map(is_frame, request.sides)):
-        from dask_lda.sources.frames import series_values
+        from dask_lda.sources.frames import require_same_order, series_values
 
+        if is_xarray(features):
+            require_same_order(features.indexes.values(), request.sides)
         request = request.with_sides(
             series_values(side) if is_frame(side) else side for side in request.sides
         )
@@ -230,9 +231,7 @@ def open_columns(
     if not stacked:
         axis = find_feature_axis(first, sides[0], options.feature_dim, request.feature_dim)
         if names is None and first.dims and (index := first.index(first.dims[axis])) is not None:
-            # Dates are named alike whatever unit they are held in.
-            texts = np.datetime_as_string(index, "auto") if index.dtype.kind == "M" else as_text(index)
-            names = texts.tolist()
+            names = list(map(feature_name, index))
     for other in features[1:]:
         if align(other, first, None) != tuple(range(len(first.shape))):
             raise InputError(f"{other.name} has dimensions {other.dims}, but {first.name} has {first.dims}.")

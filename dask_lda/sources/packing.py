@@ -1,6 +1,7 @@
 """The CF conventions by which a zarr array packs values and marks no-data, as xarray reads them."""
 
 import base64
+import functools
 import struct
 import warnings
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ class Packing:
     offset: float = 0.0
     no_data: tuple[Any, ...] = ()
     view: str | None = None
+    time: tuple[str, str | None] | None = None  # the units and calendar of dates
 
     @classmethod
     def of(cls, array: StoredArray, drop_missing: bool) -> "Packing":
@@ -31,14 +33,20 @@ class Packing:
         view = "?" if attrs.get("dtype") == "bool" and array.dtype.itemsize == 1 else None
         if attrs.get("_Unsigned") == "true" and array.dtype.kind == "i":
             view = f"u{array.dtype.itemsize}"
-        return cls(attrs.get("scale_factor", 1.0), attrs.get("add_offset", 0.0), tuple(no_data), view)
+        scale, offset = attrs.get("scale_factor", 1.0), attrs.get("add_offset", 0.0)
+        return cls(scale, offset, tuple(no_data), view, cls.time_of(array))
+
+    @staticmethod
+    def time_of(array: StoredArray) -> tuple[str, str | None] | None:
+        units = str(array.attrs.get("units"))
+        return (units, array.attrs.get("calendar")) if " since " in units else None
 
     @property
     def is_scaled(self) -> bool:
         return (self.scale, self.offset) != (1, 0)
 
     def decoded_dtype(self, stored: np.dtype[Any]) -> np.dtype[Any]:
-        return np.dtype(float if self.is_scaled else self.view or stored)
+        return np.dtype("M8[ns]" if self.time else float if self.is_scaled else self.view or stored)
 
     def declares(self, value: Any) -> bool:
         return any(mark == value or (mark != mark and value != value) for mark in self.no_data)
@@ -50,9 +58,12 @@ class Packing:
             values = np.multiply(values, self.scale, dtype=float)
             values += self.offset
         marks = [stored == mark for mark in self.no_data if mark == mark]
-        if marks and (missing := np.logical_or.reduce(marks) if marks[1:] else marks[0]).any():
-            return np.ma.MaskedArray(values, missing)
-        return values
+        missing = functools.reduce(np.logical_or, marks) if marks else np.False_
+        if self.time is not None:  # each store counts from a date of its own
+            from xarray.coding.times import decode_cf_datetime
+
+            values = decode_cf_datetime(np.where(missing, 0, values), *self.time)
+        return np.ma.MaskedArray(values, missing) if missing.any() else values
 
 
 def _decode_fill_value(declared: Any, dtype: np.dtype[Any]) -> Any:

@@ -35,14 +35,8 @@ def stored_column(array: StoredArray, name: str, options: InputOptions, decode: 
         node = _sibling(array, dim) if decode else None
         if node is None or array.dims is None or node.shape != (array.shape[array.dims.index(dim)],):
             return None
-        values = StoredArray(open_folder(node.store_path), node).read()[0]
-        if " since " not in str(node.attrs.get("units")):
-            return values
-        import xarray as xr
-
-        encoding = {key: node.attrs[key] for key in ("units", "calendar") if key in node.attrs}
-        times: Array = xr.decode_cf(xr.Dataset({"t": (dim, values, encoding)})).t.values
-        return times
+        coordinate = StoredArray(open_folder(node.store_path), node)
+        return Packing(time=Packing.time_of(coordinate)).unpack(coordinate.read()[0])
 
     return StoredColumn(
         name=name,

@@ -111,6 +111,11 @@ class Publication:
                     f"cannot append to {self._folder}: it was made from another {what}. "
                     "To replace it, pass overwrite=True (--overwrite)."
                 )
+        if lost := sorted(set(old["arrays"]) - set(self._arrays)):
+            raise OutputConflictError(
+                f"cannot append to {self._folder}: it holds {lost}, which this would not write. "
+                "Ask for the same results and kept arrays, or pass overwrite=True (--overwrite)."
+            )
         if set(old["arrays"]) != set(self._arrays):
             return
         kept = {}

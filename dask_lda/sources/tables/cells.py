@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, cast
 
 import numpy as np
@@ -102,10 +102,14 @@ def _are_whole(column: Any) -> Any:
 
 @dataclass(frozen=True)
 class CellConversion(Conversion):
-    """`whole` are the columns that, as labels, are integers. The first rows decide for the whole file."""
+    """As labels, the columns `whole` are integers, and those in `fractions` continuous.
+
+    The first rows decide for the whole file.
+    """
 
     decimal: str
     whole: tuple[str, ...]
+    fractions: tuple[str, ...] = ()
 
     def numbers(self, column: Any, name: str, naming: Naming, positions: range) -> Any:
         if (values := self.parse(column)) is not None:
@@ -143,6 +147,11 @@ class CellConversion(Conversion):
 
     def labels(self, column: Any, name: str, naming: Naming, positions: range) -> Any:
         column = _trimmed(column)
+        if name in self.fractions:
+            raise InputError(
+                f"column {name!r} holds continuous values, not classes. Bin them; or, if each value is a "
+                "class, pass text_labels=True (--text-labels)."
+            )
         if name in self.whole and (row := pc.index(_are_whole(column), False).as_py()) >= 0:
             raise InputError(
                 f"column {name!r} starts with whole numbers, but holds {column[row].as_py()[:60]!r} in "
@@ -153,6 +162,10 @@ class CellConversion(Conversion):
         if name not in self.whole:
             return column
         return pc.replace_substring_regex(column, WHOLE, r"\1").cast(pa.int64())
+
+
+def _any_fraction(values: Any) -> bool:
+    return bool(pc.any(pc.greater(values, pc.floor(values))).as_py())
 
 
 def _cast_to_float(column: Any) -> Any:
@@ -201,6 +214,12 @@ def cell_table(
     types = {column: [pa.string()] for column in header.names}
     facts = {"decimal_mark": decimal, "header_line": header.first_row if has_header else None}
     conversion = CellConversion(decimal, tuple(whole))
+    if not location.text_labels:
+        parsed = {column: conversion.parse(head[column]) for column in header.names if column not in whole}
+        fractions = [
+            column for column, values in parsed.items() if values is not None and _any_fraction(values)
+        ]
+        conversion = replace(conversion, fractions=tuple(fractions))
     return CellTable(
         file.place,
         name,
