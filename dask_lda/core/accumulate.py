@@ -80,8 +80,7 @@ class Accumulator:
         self._may_use_single = settings.allow_single and not settings.per_class and settings.device == "cpu"
         self._trial_rows = max(precision.PROBE_ROWS, 3 * self._n_features)
         self._next_trial = 0
-        self._single = False
-        self._probe: CentredRows | None = None
+        self._probe: CentredRows | None = None  # the last rows that were multiplied in float32
 
     def add(self, block: RowBlock) -> None:
         self._left_out += block.left_out
@@ -110,8 +109,9 @@ class Accumulator:
         self._finish_moments()
         statistics = self._finished[0] if self._finished else self._empty()
         if self._probe is not None:
+            rounded = centred_products(self._probe, np.float32)[1]
             error = precision.single_precision_error(
-                self._probe, statistics.within_scatter, statistics.total_weight
+                self._probe, rounded, statistics.within_scatter, statistics.total_weight
             )
             if not error <= precision.ERROR_TO_FINISH:
                 raise precision.UnsafeProductsError
@@ -148,7 +148,7 @@ class Accumulator:
                 self._finish_moments()
 
     def _cheapest_products(self, rows: CentredRows, moments: Moments) -> tuple[Array, Array]:
-        if self._single:
+        if self._probe is not None:
             self._probe = precision.probe_of(rows)
             return centred_products(rows, np.float32)
         n_rows = moments.n_rows + len(rows.codes)
@@ -156,13 +156,13 @@ class Accumulator:
             return centred_products(rows, np.float64)
 
         head, rest = rows.take(slice(self._trial_rows)), rows.take(slice(self._trial_rows, None))
-        sums, products = centred_products(head, np.float64)
-        weight = moments.counts.sum() + np.bincount(head.codes, head.weights).sum()
-        error = precision.single_precision_error(
-            precision.probe_of(head), moments.products + products, weight
-        )
-        self._single = error <= precision.ERROR_TO_START
+        sums, products = centred_products(head, np.float32)
+        weight = moments.counts.sum() + head.total_weight
+        error = precision.single_precision_error(head, products, moments.products + products, weight)
         self._next_trial = 4 * n_rows  # early rows can look singular only because they are few
+        if not error <= precision.ERROR_TO_START:
+            return centred_products(rows, np.float64)
+        self._probe = precision.probe_of(head)
         if len(rest.codes):
             more_sums, more_products = self._cheapest_products(rest, moments)
             sums += more_sums

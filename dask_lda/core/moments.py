@@ -6,6 +6,7 @@ from dask_lda.core.arrays import Array, column_squares, dense, means_by_class, t
 from dask_lda.core.labels import factorize, require_discrete, unite
 from dask_lda.core.limits import require_room_for_classes
 from dask_lda.core.products import CentredRows
+from dask_lda.core.recycling import recycled
 from dask_lda.core.rows import RowBlock
 
 SAMPLE_ROWS = 2048
@@ -73,7 +74,8 @@ class Moments:
                 near = drift <= MOST_DRIFT * (self.products.diagonal() + products.diagonal())
             if not near.all():
                 return False
-        self.counts[slots], self.sums[slots], self.drift = counts, sums, drift
+        everyone = slice(None) if len(slots) == len(self.counts) else slots
+        self.counts[everyone], self.sums[everyone], self.drift = counts, sums, drift
         self.products[slots if self.per_class else ...] += products
         self.n_rows += len(rows.codes)
         return True
@@ -94,7 +96,7 @@ class Moments:
 
 def _drift(sums: Array, counts: Array) -> Array:
     """For each feature, the part of its squares that is due to the means not being the centres."""
-    drift: Array = np.einsum("k,kj,kj->j", 1 / np.where(counts > 0, counts, 1), sums, sums)
+    drift: Array = (1 / np.where(counts > 0, counts, 1)) @ np.square(sums, out=recycled(sums.shape, float))
     return drift
 
 

@@ -31,6 +31,10 @@ class CentredRows:
         """NumPy or CuPy, whichever is to do the products. Rows that are on a GPU stay there."""
         return array_library("cuda" if is_on_gpu(self.features) else self.device)
 
+    @property
+    def total_weight(self) -> float:
+        return len(self.codes) if self.weights is None else float(self.weights.sum())
+
     def take(self, rows: slice | Array) -> "CentredRows":
         weights = None if self.weights is None else self.weights[rows]
         return CentredRows(self.features[rows], self.codes[rows], weights, self.centres, self.device)

@@ -104,14 +104,14 @@ def whiten_definite(scatter: Scatter, weight: float, added: Array, noise: Array)
             scatter.values, scale, (vectors * (weight / (roots * (1 + roots)))) @ vectors.T
         )
 
-    matrix = weight * scatter.values
+    matrix = weight * scatter.values  # symmetric, and quicker for LAPACK to take transposed
     diagonal = matrix.diagonal() + added
     try:
         if not (added > floor).all():
             np.fill_diagonal(matrix, diagonal - floor)
-            np.linalg.cholesky(matrix)
+            np.linalg.cholesky(matrix.T)
         np.fill_diagonal(matrix, diagonal)
-        upper = np.linalg.cholesky(matrix).T
+        upper = np.linalg.cholesky(matrix.T).T
         # SciPy's triangular solve wakes its own threads, which costs more than a small inverse.
         return (
             MatrixWhitening(np.linalg.inv(upper))

@@ -64,6 +64,7 @@ class SpanSize:
         if self.threads is None:
             return units
         worth_sharing = max(1, min(self.threads, int(n_units * unit_bytes // (2 * MiB))))
+        units += units // 4  # slightly larger spans are better than one more round of them
         n_spans = worth_sharing * math.ceil(max(n_units, 1) / units / worth_sharing)
         return math.ceil(max(n_units, 1) / n_spans)
 

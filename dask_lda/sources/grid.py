@@ -22,6 +22,7 @@ from dask_lda.storage.regions import Grid, Region, shape_of, steps_for
 
 STORED_BLOCK_BYTES = 4 * MiB
 STORED_BLOCK_CHUNKS = 256
+LARGEST_JOINED_BLOCK = 64 * MiB
 LARGEST_WHOLE_SHARD = 128 * MiB
 LARGEST_DASK_SPAN = 128 * MiB  # all of its blocks are in memory at once
 
@@ -101,7 +102,7 @@ class GridSource(Source):
         if isinstance(first, StoredColumn):
             blocks = self._stored_blocks(units, unit_shape, steps, row_bytes)
             features: Any = [DataNode(None, blocks)] * len(regions)
-            block_bytes = blocks.block_bytes * (2 + blocks.lookahead)
+            block_bytes = blocks.block_bytes * (3 + blocks.lookahead)  # two blocks, and the stored bytes
         else:
             parts = first.parts([self._with_features(region) for region in regions], shared)
             features = [Task(None, LoadedBlocks, self._axis, *nodes) for nodes in parts]
@@ -152,7 +153,9 @@ class GridSource(Source):
     ) -> StoredBlocks:
         """Tiny chunks are read several to a block."""
         unit_bytes = math.prod(unit_shape) * row_bytes
-        block_bytes = max(STORED_BLOCK_BYTES, 4096 * row_bytes if row_bytes <= 2**14 else 0)
+        # Adding up a block's product costs d², whatever its rows.
+        wanted_rows = max(4096, 8 * self._width)
+        block_bytes = max(STORED_BLOCK_BYTES, min(wanted_rows * row_bytes, LARGEST_JOINED_BLOCK))
         steps = steps_for(
             tuple(map(min, units.counts, span_steps)), min(block_bytes / unit_bytes, STORED_BLOCK_CHUNKS)
         )

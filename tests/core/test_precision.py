@@ -71,6 +71,12 @@ def huge_units(rng):
     return X * 1e25, y
 
 
+def subnormal_squares(rng):
+    X, y = blobs(N_ROWS, N_FEATURES)
+    X[:, 0] *= 1e-22
+    return X, y
+
+
 def tiny_units(rng):
     X, y = blobs(N_ROWS, N_FEATURES)
     X[:, 0] *= 1e-28
@@ -89,6 +95,7 @@ def tiny_units(rng):
         collinear_after_a_good_start,
         level_shift,
         huge_units,
+        subnormal_squares,
         tiny_units,
     ],
 )
@@ -121,7 +128,7 @@ def test_float32_input_keeps_the_promise(make):
 def test_float32_products_are_taken_only_where_they_are_safe(product_types, make, dtype, precision, single):
     X, y = make(np.random.default_rng(1))
     class_statistics(X.astype(dtype), y, precision=precision)
-    assert sum(product_types[np.float32]) > 0.9 * N_ROWS if single else not product_types[np.float32]
+    assert sum(product_types[np.float64]) == (0 if single else N_ROWS)
 
 
 def test_weights_keep_the_promise():
