@@ -96,7 +96,7 @@ def generated_rows(labels: Any, means: Any, block_id: tuple[int, ...]) -> Any:
 
 
 def terabyte(bench: Bench) -> Iterator[Row]:
-    n_features, n_classes, block_rows = 64, 8, 2**17 if bench.scale >= 0.1 else 2**12
+    n_features, n_classes, block_rows = 64, 8, 2**18 if bench.scale >= 0.01 else 2**12
     n_rows = -(-bench.rows(10**12) // (4 * n_features * block_rows)) * block_rows
     means = np.random.default_rng(0).normal(1000, 30, (n_classes, n_features)).astype("f4")
     y = da.map_blocks(

@@ -18,6 +18,7 @@ from dask.highlevelgraph import HighLevelGraph
 from dask.system import CPU_COUNT
 from dask.task_spec import Task, TaskRef
 
+from dask_lda.engine.fusing import fuse_into
 from dask_lda.engine.progress import progress_bar
 from dask_lda.engine.threads import one_blas_thread, stoppable_pool
 from dask_lda.errors import TransientError
@@ -88,6 +89,8 @@ class Scheduler:
             graph = da.optimize(
                 HighLevelGraph.from_collections(name, graph, dependencies), [*outputs, *watched]
             )
+            if self.client is not None and len(steps) >= 4 * self.threads:  # enough to keep all busy
+                graph = fuse_into(graph, steps, [*outputs, *watched])
         pending = dict.fromkeys(watched)
 
         def finished(key: Any, *state: Any) -> None:

@@ -91,6 +91,16 @@ def test_a_few_tasks_are_shared_among_the_workers(client, tmp_path, data):
     assert len({task["worker"] for task in stream.data if "reduce-" in str(task["key"])}) == 2
 
 
+def test_computed_blocks_do_not_travel_between_workers(client, data, monkeypatch):
+    monkeypatch.setattr("dask_lda.engine.reduce.SPAN_BYTES", 3 * 20 * 48)
+    rows = da.from_array(np.column_stack(data), (20, -1)) + 0
+    with get_task_stream(client) as stream:
+        model = LDA().fit(rows[:, :-1], rows[:, -1].astype(int))
+    assert_same_model(model, LDA().fit(*data))
+    assert len(stream.data) < 2 * rows.npartitions
+    assert not [task for task in stream.data if task["nbytes"] >= 20 * 48 and "ndarray" in task["typename"]]
+
+
 def test_a_store_by_relative_path(scheduler, store, data, monkeypatch):
     monkeypatch.chdir(store.parent)
     X, y = zarr.open_array("store.zarr/X"), zarr.open_array("store.zarr/y")
