@@ -10,7 +10,6 @@ from typing import Any
 import dask
 import dask.array as da
 import numpy as np
-import psutil
 import zarr
 from distributed import Client
 from threadpoolctl import threadpool_limits
@@ -112,11 +111,9 @@ def terabyte(bench: Bench) -> Iterator[Row]:
         seconds, peaks = time.perf_counter() - start, client.run(peak_memory).values()
     error = np.abs(found - known[: len(found)]).max() / known[0]
     assert error < 1e-5 + 10 / n_rows**0.5, error
-    own = psutil.Process().memory_info().rss
-    memory = f"{max(peaks) / 2**20:.0f} MiB a worker, {own / 2**20:.0f} MiB client and scheduler"
     yield Row(
         f"Fit {X.nbytes / 1e12:.2f} TB generated on a cluster, {n_features} features",
-        f"{seconds:.0f} s, {memory}",
+        f"{seconds:.0f} s, {max(peaks) / 2**20:.0f} MiB a worker",
         f"eigenvalues within {error:.0e} of the known model",
     )
 
