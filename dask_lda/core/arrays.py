@@ -54,6 +54,12 @@ def means_by_class(values: Array, codes: Array, n_classes: int, weights: Array |
     return means
 
 
+def rows_by_class(codes: Array, n_classes: int) -> list[Array]:
+    """The positions of each class's rows, in order."""
+    order = np.argsort(codes.astype(np.min_scalar_type(n_classes)), kind="stable")  # a radix sort, if small
+    return np.split(order, np.cumsum(np.bincount(codes, minlength=n_classes))[:-1])
+
+
 def column_squares(values: Array) -> Array:
     squares: Array = np.einsum("ij,ij->j", values, values)
     return squares

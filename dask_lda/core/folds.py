@@ -8,7 +8,7 @@ from typing import Any, Literal
 import numpy as np
 
 from dask_lda.core.accumulate import Accumulator, Summarise
-from dask_lda.core.arrays import Array
+from dask_lda.core.arrays import Array, rows_by_class
 from dask_lda.core.hashing import hash_integers, hash_labels
 from dask_lda.core.labels import factorize, positions_in
 from dask_lda.core.rows import RowBlock
@@ -49,8 +49,7 @@ class Folding:
 
 def split_by(block: RowBlock, keys: Array) -> Iterator[tuple[Any, RowBlock]]:
     distinct, codes = factorize(keys)
-    order = np.argsort(codes.astype(np.min_scalar_type(len(distinct))), kind="stable")
-    for key, rows in zip(distinct, np.split(order, np.cumsum(np.bincount(codes))[:-1]), strict=True):
+    for key, rows in zip(distinct, rows_by_class(codes, len(distinct)), strict=True):
         yield key, replace(block.take(rows), left_out=Counter())
 
 

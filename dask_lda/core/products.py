@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from dask_lda.core.arrays import Array, dense, sum_by_class, tiles
+from dask_lda.core.arrays import Array, dense, rows_by_class, sum_by_class, tiles
 from dask_lda.core.devices import array_library, is_on_gpu
 from dask_lda.core.recycling import recycled, recycled_zeros
 
@@ -93,9 +93,7 @@ def per_class_products(rows: CentredRows) -> tuple[Array, Array]:
     """As `centred_products` in float64, but with one scatter for each class, (K, d, d)."""
     n_classes, n_features = rows.centres.shape
     sums, grams = np.zeros((n_classes, n_features)), np.zeros((n_classes, n_features, n_features))
-    order = np.argsort(rows.codes.astype(np.min_scalar_type(n_classes)), kind="stable")
-    ends = np.cumsum(np.bincount(rows.codes, minlength=n_classes))
-    for code, members in enumerate(np.split(order, ends[:-1])):
+    for code, members in enumerate(rows_by_class(rows.codes, n_classes)):
         one_class = replace(rows.take(members), codes=np.zeros_like(members), centres=rows.centres[[code]])
         sums[code], grams[code] = centred_products(one_class, np.float64)
     return sums, grams

@@ -1,7 +1,5 @@
 """Write results to zarr, with one task for each whole chunk."""
 
-import math
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -14,7 +12,9 @@ from dask_lda.engine.apply import origin_of, origins_in
 from dask_lda.engine.progress import stage
 from dask_lda.engine.scheduling import Scheduler, fresh_name
 from dask_lda.errors import InputError
+from dask_lda.sources.array_columns import is_xarray
 from dask_lda.sources.opened_stores import folders_read_by
+from dask_lda.sources.partitioned import with_known_sizes
 from dask_lda.storage.digest import digest
 from dask_lda.storage.finished_chunks import published_chunks, unfinished_chunks
 from dask_lda.storage.folder import Folder, open_folder
@@ -89,12 +89,8 @@ def input_folders(results: Sequence[Any]) -> list[Folder]:
     ]
 
 
-def _is_xarray(value: Any) -> bool:
-    return "xarray" in sys.modules and type(value).__module__.startswith("xarray")
-
-
 def _arrays_in(result: Any) -> list[Any]:
-    if not _is_xarray(result):
+    if not is_xarray(result):
         return [result]
     return [array.data for array in result.values()] if hasattr(result, "data_vars") else [result.data]
 
@@ -104,7 +100,7 @@ def gather_variables(results: Sequence[Any]) -> tuple[dict[str, Variable], list[
     variables: dict[str, Variable] = {}
     main: list[str] = []
     for result in results:
-        if _is_xarray(result):
+        if is_xarray(result):
             from dask_lda.sources.labelled import variables_of
 
             found, names = variables_of(result, "scores")
@@ -155,10 +151,6 @@ def _edges(region: Region) -> list[tuple[int, int]]:
     return [(side.start, side.stop) for side in region]
 
 
-def _sized(data: Any) -> Any:
-    return data.copy().compute_chunk_sizes() if any(map(math.isnan, data.shape)) else data
-
-
 def _chunk_length(sizes: Sequence[int]) -> int:
     """Uneven blocks get a power of two, so that appending a slightly longer one moves no chunk."""
     longest = max(1, *sizes)
@@ -170,7 +162,10 @@ def _lay_out(
 ) -> tuple[dict[str, Variable], dict[str, ArrayLayout]]:
     """Give every array regular chunks, and let coordinates share those of the first result."""
     results = {name: variables[name].data for name in main}
-    variables = {name: replace(variable, data=_sized(variable.data)) for name, variable in variables.items()}
+    sized = with_known_sizes([variable.data for variable in variables.values()])
+    variables = {
+        name: replace(variables[name], data=data) for name, data in zip(variables, sized, strict=True)
+    }
     sizes: dict[str, int] = {}
     for name, variable in variables.items():
         if "/" in name or name.startswith((".", "zarr.json")) or not name:
