@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, TypeAlias
 
+import numkong
 import numpy as np
 import scipy.sparse
 from numpy.typing import DTypeLike, NDArray
@@ -39,8 +40,6 @@ def widen_halves(rows: Array) -> Array:
     """Float16 as float32, over ten times as quickly as NumPy casts it. Other types are left as they are."""
     if rows.dtype != np.float16 or not rows.flags.forc:
         return rows
-    import numkong
-
     single = _like(rows, np.float32)
     numkong.astype(rows.ravel("K"), "float32", out=single.ravel("K"))
     return single
@@ -48,7 +47,7 @@ def widen_halves(rows: Array) -> Array:
 
 def convert(rows: Array, dtype: DTypeLike, origin: Array | None = None) -> Array:
     """The rows in this type, less any origin. They are copied only if that changes them."""
-    rows = widen_halves(rows)
+    rows = rows if rows.dtype == dtype else widen_halves(rows)
     if origin is None and rows.dtype == dtype:
         return rows
     converted = _like(rows, dtype)
@@ -58,6 +57,23 @@ def convert(rows: Array, dtype: DTypeLike, origin: Array | None = None) -> Array
     return converted if origin is None else np.subtract(rows, origin, out=converted)
 
 
+def less_centres(rows: Array, codes: Array, centres: Array) -> Array:
+    """Each row less the centre of its class, in the centres' type."""
+    if is_on_gpu(rows):
+        return np.subtract(rows, centres[codes])
+    own = centres.take(codes, 0, recycled(rows.shape, centres.dtype), "clip")  # checking would need a buffer
+    return np.subtract(widen_halves(rows), own, out=own)
+
+
+def membership(codes: Array, n_classes: int, weights: Array | None, dtype: DTypeLike) -> Any:
+    """(K, n) each row's weight, in the row of its class."""
+    n_rows = len(codes)
+    weights = np.ones(n_rows, dtype) if weights is None else weights
+    if n_rows * n_classes <= 2**12:  # building a sparse matrix would take longer
+        return (codes == np.arange(n_classes)[:, None]) * weights
+    return scipy.sparse.csc_array((weights, codes, np.arange(n_rows + 1)), shape=(n_classes, n_rows))
+
+
 def sum_by_class(values: Array, codes: Array, n_classes: int, weights: Array | None = None) -> Array:
     """Weighted sums of the rows of each class, as one sparse product."""
     if is_on_gpu(values):
@@ -65,15 +81,7 @@ def sum_by_class(values: Array, codes: Array, n_classes: int, weights: Array | N
         scattered: Array = xp.zeros((n_classes, values.shape[1]), values.dtype)
         xp.add.at(scattered, codes, values if weights is None else values * weights[:, None])
         return scattered
-    n_rows = len(codes)
-    if n_rows * n_classes <= 2**11:  # building a sparse matrix would take longer
-        few: Array = (
-            (codes == np.arange(n_classes)[:, None]) * (values.dtype.type(1) if weights is None else weights)
-        ) @ values
-        return few
-    weights = np.ones(n_rows, values.dtype) if weights is None else weights
-    membership = scipy.sparse.csc_array((weights, codes, np.arange(n_rows + 1)), shape=(n_classes, n_rows))
-    sums: Array = membership @ values
+    sums: Array = membership(codes, n_classes, weights, values.dtype) @ values
     return sums
 
 
@@ -87,9 +95,9 @@ def anchor_rows(codes: Array, n_classes: int, weights: Array | None) -> Array:
 
 def means_by_class(values: Array, codes: Array, n_classes: int, weights: Array | None = None) -> Array:
     """Weighted class means, taken about a row of each class so that a constant stays exact."""
-    anchors = values[anchor_rows(codes, n_classes, weights)]
+    anchors = values[anchor_rows(codes, n_classes, weights)].astype(float, copy=False)
     counts = np.bincount(codes, weights, n_classes)
-    sums = sum_by_class(values - anchors[codes], codes, n_classes, weights)
+    sums = sum_by_class(less_centres(values, codes, anchors), codes, n_classes, weights)
     means: Array = anchors + sums / np.where(counts > 0, counts, 1)[:, None]
     return means
 

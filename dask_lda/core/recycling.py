@@ -45,9 +45,3 @@ def recycled(shape: tuple[int, ...], dtype: Any) -> NDArray[Any]:
     lease = np.frombuffer(buffer.memory, dtype, math.prod(shape))
     buffer.lease = weakref.ref(lease)
     return lease.reshape(shape)
-
-
-def recycled_zeros(shape: tuple[int, ...], dtype: Any) -> NDArray[Any]:
-    zeros = recycled(shape, dtype)
-    zeros.fill(0)
-    return zeros

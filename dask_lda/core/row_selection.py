@@ -32,6 +32,9 @@ def wanted_rows(block: RowBlock, options: RowOptions) -> tuple[Array | None, Cou
     left_out: Counter[str] = Counter()
     if block.labels is None or options.every_row:
         return None, left_out
+    is_whole = type(block.labels) is np.ndarray and block.labels.dtype.kind in "biu"
+    if is_whole and block.weights is block.groups is options.ignore_label is None:
+        return None, left_out
     wanted = np.ones(len(block), bool)
 
     def leave_out(rows: Array, reason: str) -> None:

@@ -1,6 +1,5 @@
 """Keep tasks from fighting over cores, and let a failure stop the others."""
 
-import functools
 import threading
 from collections.abc import Iterable, Iterator
 from concurrent.futures import CancelledError, ThreadPoolExecutor
@@ -8,18 +7,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+import scipy.linalg  # noqa: F401 - SciPy has a BLAS of its own, which must be loaded to be found
 from threadpoolctl import ThreadpoolController
 
 from dask_lda.core.rows import RowBlock
 
 _this_thread = threading.local()
-
-
-@functools.cache
-def _blas() -> Any:
-    import scipy.linalg  # noqa: F401 - SciPy has a BLAS of its own, which must be loaded to be found
-
-    return ThreadpoolController().select(user_api="blas")
+_blas = ThreadpoolController().select(user_api="blas")
 
 
 class _OneBlasThread:
@@ -35,7 +29,7 @@ class _OneBlasThread:
     def __enter__(self) -> None:
         with self._lock:
             if not self._users:
-                self._limit = _blas().limit(limits=1)
+                self._limit = _blas.limit(limits=1)
             self._users += 1
 
     def __exit__(self, *error: object) -> None:
@@ -66,7 +60,10 @@ class Stoppable:
 
     def __iter__(self) -> Iterator[RowBlock]:
         stop = getattr(_this_thread, "stop", None)
-        for block in self.blocks:
+
+        def checked(block: RowBlock) -> RowBlock:
             if stop is not None and stop.is_set():
                 raise CancelledError
-            yield block
+            return block
+
+        return map(checked, self.blocks)

@@ -1,7 +1,7 @@
 """Reduce a stream of row blocks to class statistics, each multiplied in the quickest way that is accurate."""
 
 import logging
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
@@ -13,9 +13,9 @@ from dask_lda.core.arrays import (
     Array,
     arithmetic_noise,
     column_squares,
-    convert,
     dense,
     is_definite,
+    less_centres,
     means_by_class,
     tiles,
     with_diagonal_added,
@@ -70,8 +70,7 @@ class Summarise:
     def reduce(self, blocks: Iterable[RowBlock]) -> ClassStatistics:
         def attempt(settings: Summarise) -> ClassStatistics:
             accumulator = Accumulator(settings)
-            for block in blocks:
-                accumulator.add(block)
+            deque(map(accumulator.add, blocks), 0)  # a loop would hold each block while the next is read
             return accumulator.result()
 
         return self.safely(attempt)
@@ -258,10 +257,9 @@ class Accumulator:
         if not np.can_cast(dtype, np.float32):
             raise UnsuitedRowsError(f"float32 cannot hold {dtype}")
         sample = sample_of(rows, np.ones(len(classes), bool), self._pilot_rows + len(classes))
-        values = convert(sample.features, float)
-        means = means_by_class(values, sample.codes, len(classes), sample.weights)
-        are_whole = unweighted and (dtype.kind != "f" or bool((values == np.rint(values)).all()))
-        values -= means[sample.codes]
+        means = means_by_class(sample.features, sample.codes, len(classes), sample.weights)
+        are_whole = unweighted and (dtype.kind != "f" or all((row == np.rint(row)).all() for row in sample.features))
+        values = less_centres(sample.features, sample.codes, means)
         if sample.weights is not None:
             values *= np.sqrt(sample.weights)[:, None]
         spread = np.sqrt(column_squares(values) / len(values))

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from dask_lda.core.arrays import Array, convert, dense, means_by_class
+from dask_lda.core.arrays import Array, dense, means_by_class
 from dask_lda.core.kernel.products import CodedRows, Multiplier, UnsuitedRowsError
 from dask_lda.core.labels import require_discrete, unite
 from dask_lda.core.limits import require_room_for_classes
@@ -125,4 +125,4 @@ def _means_of(rows: CodedRows, wanted: Array, from_all_rows: bool) -> Array:
     n_classes = int(wanted.sum())
     whole = from_all_rows and isinstance(rows.features, np.ndarray)
     sample = sample_of(rows, wanted, np.inf if whole else max(SAMPLE_ROWS, 2 * n_classes))
-    return means_by_class(convert(sample.features, float), sample.codes, n_classes, sample.weights)
+    return means_by_class(sample.features, sample.codes, n_classes, sample.weights)

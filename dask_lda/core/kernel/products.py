@@ -4,20 +4,19 @@
 """
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import numpy as np
 
-from dask_lda.core.arrays import Array, dense, rows_by_class, sum_by_class, tiles, widen_halves
+from dask_lda.core.arrays import Array, convert, dense, less_centres, membership, rows_by_class, sum_by_class, tiles
 from dask_lda.core.devices import array_library, is_on_gpu
-from dask_lda.core.recycling import recycled, recycled_zeros
+from dask_lda.core.recycling import recycled
 
 TILE_ROWS = 8192
 LEAST_TILE_VALUES = 2**19
+CACHED_VALUES = 2**21
 MOST_TILE_VALUES = 2**24
-STRIP_VALUES = 2**16
 
 
 class UnsuitedRowsError(Exception):
@@ -53,7 +52,7 @@ class Multiplier:
         self._empty = recycled if self._xp is np else self._xp.empty
         # A tile must outweigh the d × d result that is added up after it.
         self.tile_rows = max(
-            TILE_ROWS,
+            min(TILE_ROWS, CACHED_VALUES // n_features),
             LEAST_TILE_VALUES // n_features,
             n_features,
             min(16 * n_features, MOST_TILE_VALUES // n_features),
@@ -65,17 +64,15 @@ class Multiplier:
 
     def products(self, rows: CodedRows, centres: Array) -> tuple[Array, Array]:
         """Σ w (x − c) for each class, and Σ w (x − c)(x − c)ᵀ. The tiles are summed in float64."""
-        n_tiles = math.ceil(len(rows) / self.tile_rows)
-        centres = self._working_centres(centres)
-        if n_tiles == 1:
-            sums, gram = self._multiply(rows, centres)
-        else:
-            zeros = recycled_zeros if self._xp is np else self._xp.zeros
-            sums, gram = zeros(centres.shape, float), zeros((self.width, self.width), float)
-            for tile in tiles(len(rows), math.ceil(len(rows) / n_tiles)):
-                tile_sums, product = self._multiply(rows.take(tile), centres)
-                sums += tile_sums
-                gram += product
+        centres, n_tiles = self._xp.asarray(centres, self.dtype), math.ceil(len(rows) / self.tile_rows)
+        first, *others = map(rows.take, tiles(len(rows), math.ceil(len(rows) / n_tiles)))
+        sums, gram = self._multiply(first, centres)
+        if others:
+            sums, gram = convert(sums, float), convert(gram, float)
+        for tile in others:
+            tile_sums, product = self._multiply(tile, centres)
+            sums += tile_sums
+            gram += product
         return dense(sums), dense(gram)
 
     def products_by_class(self, rows: CodedRows, centres: Array) -> tuple[Array, Array]:
@@ -100,52 +97,32 @@ class Multiplier:
         """(d, d) a matrix that the final scatter must exceed for these products to be accurate enough."""
         return None
 
-    def _working_centres(self, centres: Array) -> Array:
-        working: Array = self._xp.asarray(centres, self.dtype)
-        return working
-
     def _multiply(self, tile: CodedRows, centres: Array) -> tuple[Array, Array]:
         xp = self._xp
         features = tile.features if is_on_gpu(tile.features) else xp.asarray(dense(tile.features))
-        codes, residuals = xp.asarray(tile.codes), self._empty((len(tile), self.width), self.dtype)
-        self._centre(features, codes, centres, residuals)
+        codes, product = xp.asarray(tile.codes), self._empty((self.width, self.width), self.dtype)
         roots = None if tile.weights is None else xp.asarray(np.sqrt(tile.weights), self.dtype)
-        if roots is not None:
-            residuals *= roots[:, None]
-        product = self._empty((self.width, self.width), self.dtype)
-        xp.matmul(residuals.T, residuals, out=product)  # syrk, which unlike SciPy's frees the GIL
+        panels = self._residuals(features, codes, centres)
+        for panel in panels if roots is not None else ():
+            panel *= roots[:, None]
+        (own, *further), d = panels, self.n_features
+        xp.matmul(own.T, own, out=product[:d, :d])  # syrk, which unlike SciPy's frees the GIL
+        for columns in further:
+            product[d:, :d], product[d:, d:] = columns.T @ own, columns.T @ columns
+            product[:d, d:] = product[d:, :d].T
         self._inspect(len(tile), product.diagonal())
-        return self._class_sums(residuals, codes, len(centres), roots), product
+        return self._class_sums(panels, codes, len(centres), roots), product
 
-    def _centre(self, features: Array, codes: Array, centres: Array, out: Array) -> None:
-        if self._xp is not np:
-            self._xp.subtract(features, centres[codes], out=out)
-            return
-        features = widen_halves(features)
-        by_row = features.strides[0] >= features.strides[1]
-        at_once = by_row and features.dtype == self.dtype and self.width == self.n_features
-        if not by_row:
-            out[:, : self.n_features] = features
-        for strip, room in self._strips(len(codes), 1 if at_once else 4):
-            if at_once:  # NumPy is slower where it must also convert or skip columns
-                centres.take(codes[strip], 0, out[strip], "clip")  # checking the codes would need a buffer
-                np.subtract(features[strip], out[strip], out=out[strip])
-                continue
-            if by_row:
-                out[strip, : self.n_features] = features[strip]
-            out[strip] -= centres.take(codes[strip], 0, room, "clip")
+    def _residuals(self, features: Array, codes: Array, centres: Array) -> list[Array]:
+        """The features' own; and any further columns, which would slow every step if they lay beside those."""
+        return [less_centres(features, codes, centres)]
 
-    def _strips(self, n_rows: int, length: int = 4) -> Iterator[tuple[slice, Array]]:
-        """Runs of rows that stay in the cache from step to step, each with room to work in.
-
-        With more than two steps, fewer calls are worth more than the nearest cache.
-        """
-        room = recycled((min(n_rows, max(1, length * STRIP_VALUES // self.width)), self.width), self.dtype)
-        for strip in tiles(n_rows, len(room)):
-            yield strip, room[: strip.stop - strip.start]
-
-    def _class_sums(self, residuals: Array, codes: Array, n_classes: int, roots: Array | None) -> Array:
-        return sum_by_class(residuals, codes, n_classes, roots)
+    def _class_sums(self, panels: list[Array], codes: Array, n_classes: int, roots: Array | None) -> Array:
+        own, *further = panels
+        if not further:
+            return sum_by_class(own, codes, n_classes, roots)
+        members = membership(codes, n_classes, roots, own.dtype)
+        return np.hstack([members @ panel for panel in panels])
 
     def _inspect(self, n_rows: int, squares: Array) -> None:
         """Raise `UnsuitedRowsError` if a tile's product is not to be trusted."""

@@ -6,10 +6,12 @@ accurate in their own right. Where weak axes are many because the features move 
 spectrum do, a few leading features are first regressed out of the others.
 """
 
+import numkong
 import numpy as np
 
-from dask_lda.core.arrays import Array, column_squares, convert, sum_by_class
+from dask_lda.core.arrays import Array, column_squares, convert, less_centres, sum_by_class, tiles
 from dask_lda.core.kernel.products import CodedRows, Multiplier, UnsuitedRowsError
+from dask_lda.core.recycling import recycled
 from dask_lda.core.symmetric import Symmetric
 
 PROMISE = 1e-5
@@ -27,6 +29,7 @@ LEAST_SHARE = 1e-6  # of its features' variance; a weaker axis needs its column 
 LEAST_SPREAD, TINY_SPREAD, LARGEST_SPREAD = 1e-36, 1e-12, 1e15  # squares of tiny values would underflow
 MOST_REPEATS = 0.02  # past this, the rounding of a further column or of a regression is no longer random
 SUMMED_ROWS = 512
+STRIP_ROWS = 1024  # which stay in the cache between two steps
 REPEAT_ROWS, REPEAT_LAG = 192, 61  # neighbouring rows are often alike for other reasons
 
 
@@ -90,8 +93,7 @@ class CheckedFloat32(Multiplier):
         self._weights = np.asfortranarray(weights / units[:, None], np.float32)
         self._loadings = loadings * units
         self.width += len(loadings)
-        slopes = slopes * units / units[self._leaders, None]
-        self._slopes = np.pad(slopes, [(0, 0), (0, len(loadings))]).astype(np.float32)
+        self._slopes = (slopes * units / units[self._leaders, None]).astype(np.float32)
         self._axis_shares = weights**2 / column_squares(weights)
 
     def _error(self, repeats: Array) -> Array:
@@ -118,44 +120,37 @@ class CheckedFloat32(Multiplier):
             raise UnsuitedRowsError("the weights are too large or too small for float32")
         self._further_centres = centres[:, self.n_features :]
         self._has_fractions = rows.features.dtype.kind == "f"
-        sums, products = super().products(rows, centres)
-        if len(self._tiny):
-            sums, products = convert(sums, float), convert(products, float)
-            sums[:, self._tiny] /= self._tiny_scales
-            products[:, self._tiny] /= self._tiny_scales
-            products[self._tiny] /= self._tiny_scales[:, None]
-        return sums, products
+        return super().products(rows, centres)
 
-    def _centre(self, features: Array, codes: Array, centres: Array, out: Array) -> None:
-        super()._centre(features, codes, centres, out)
-        own, further = out[:, : self.n_features], out[:, self.n_features :]
-        if self._sums_in_double:
-            import numkong  # whose products of float32 are summed in float64
-
+    def _residuals(self, features: Array, codes: Array, centres: Array) -> list[Array]:
+        own = less_centres(features, codes, np.ascontiguousarray(centres[:, : self.n_features]))
+        panels = [own]
+        if self._sums_in_double:  # as NumKong's products of float32 are
             rows = np.ascontiguousarray(convert(features, np.float32))
             exact = numkong.dots_packed(rows, numkong.dots_pack(self._weights.T))
-            further[:] = np.asarray(exact) - self._further_centres[codes]
-        elif further.size:
-            further[:] = own @ self._weights
+            panels.append((np.asarray(exact) - self._further_centres[codes]).astype(np.float32))
+        elif len(self._loadings):
+            panels.append(own @ self._weights)
         if len(self._leaders):
-            leaders = own[:, self._leaders]
-            for strip, room in self._strips(len(out)):
-                out[strip] -= np.matmul(leaders[strip], self._slopes, out=room)
+            leaders, room = own.take(self._leaders, 1), recycled((STRIP_ROWS, self.n_features), np.float32)
+            for strip in tiles(len(own), STRIP_ROWS):
+                own[strip] -= np.matmul(leaders[strip], self._slopes, out=room[: strip.stop - strip.start])
         for column, scale in zip(self._tiny, self._tiny_scales, strict=True):
-            out[:, column] *= np.float32(scale)
-        self._repeats += len(out) * _repeats(out[:REPEAT_ROWS])
+            own[:, column] *= np.float32(scale)
+        self._repeats += len(own) * np.concatenate([_repeats(panel[:REPEAT_ROWS]) for panel in panels])
+        return panels
 
-    def _class_sums(self, residuals: Array, codes: Array, n_classes: int, roots: Array | None) -> Array:
+    def _class_sums(self, panels: list[Array], codes: Array, n_classes: int, roots: Array | None) -> Array:
         """A class with many rows is summed in short runs, since a long float32 sum loses the last digits."""
-        if self._has_fractions and self._repeats.max() > self._n_rows * MOST_REPEATS:
-            return sum_by_class(convert(residuals, float), codes, n_classes, roots)  # each rounds alike
+        if self._has_fractions and self._repeats.max() > self._n_rows * MOST_REPEATS:  # each rounds alike
+            return super()._class_sums([convert(panel, float) for panel in panels], codes, n_classes, roots)
         is_long = np.bincount(codes, minlength=n_classes) > SUMMED_ROWS
         if not is_long.any():
-            return sum_by_class(residuals, codes, n_classes, roots)
+            return super()._class_sums(panels, codes, n_classes, roots)
         n_runs = np.where(is_long, -(-len(codes) // SUMMED_ROWS), 1)
         starts = np.cumsum(n_runs) - n_runs
-        runs = starts[codes] + is_long[codes] * np.arange(n_runs.max()).repeat(SUMMED_ROWS)[: len(codes)]
-        by_run = sum_by_class(residuals, runs, n_runs.sum(), roots)
+        runs = starts.take(codes) + is_long.take(codes) * (np.arange(len(codes)) // SUMMED_ROWS)
+        by_run = super()._class_sums(panels, runs, n_runs.sum(), roots)
         return sum_by_class(by_run, np.repeat(np.arange(n_classes), n_runs), n_classes)
 
     def _inspect(self, n_rows: int, squares: Array) -> None:
@@ -169,7 +164,7 @@ class CheckedFloat32(Multiplier):
         self._longest = max(n_rows, self._longest)
         self._squares += squares
         repeats = self._repeats[: self.n_features] / self._n_rows
-        if max(np.r_[0, repeats[self._leaders], repeats @ self._axis_shares]) > MOST_REPEATS:
+        if max([0, *repeats[self._leaders], *(repeats @ self._axis_shares)]) > MOST_REPEATS:
             raise UnsuitedRowsError("the features have weak axes, and values that repeat")
         np.maximum(self._peak, squares, out=self._peak)
         np.maximum(self._usual, self._squares[: self.n_features] / self._n_rows, out=self._usual)
@@ -183,18 +178,20 @@ class CheckedFloat32(Multiplier):
     def doubt(self) -> Array:
         outlying = np.maximum(self._peak - 2 * self._longest / self._n_rows * self._squares, 0)
         errors = self._error(self._repeats / self._n_rows) * self._squares + OUTLIER_ERROR * outlying
-        errors[self._tiny] /= self._tiny_scales**2
         return self._on_both_sides(np.diag(errors / PROMISE))
 
     def _to_features(self, rows: Array) -> Array:
-        """Put the leaders back into the other features, and let the further columns correct them."""
-        own, further = rows[:, : self.n_features], rows[:, self.n_features :]
+        """Undo the scaling and the regression, and let the further columns correct the features."""
+        own, further = rows[:, : self.n_features].copy(), rows[:, self.n_features :]
+        own[:, self._tiny] /= self._tiny_scales
         if len(self._leaders):
-            own = own + own[:, self._leaders] @ self._slopes[:, : self.n_features]
-        return own + (further - own @ self._weights) @ self._loadings if further.size else own
+            own += own[:, self._leaders] @ self._slopes
+        if further.size:
+            own += (further - own @ self._weights) @ self._loadings
+        return own
 
     def _on_both_sides(self, matrix: Array) -> Array:
-        if not len(self._leaders) + len(self._loadings):
+        if not len(self._leaders) + len(self._loadings) + len(self._tiny):
             return matrix
         both = self._to_features(self._to_features(matrix).T)
         symmetric: Array = (both + both.T) / 2

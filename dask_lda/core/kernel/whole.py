@@ -2,9 +2,10 @@
 
 import functools
 
+import numkong
 import numpy as np
 
-from dask_lda.core.arrays import Array, convert, dense, sum_by_class, tiles, widen_halves
+from dask_lda.core.arrays import Array, convert, dense, sum_by_class, tiles
 from dask_lda.core.kernel.products import TILE_ROWS, CodedRows, Multiplier, UnsuitedRowsError
 from dask_lda.core.recycling import recycled
 
@@ -18,8 +19,6 @@ BYTE_INSTRUCTIONS = ("alder", "sierra", "icelake", "sapphireamx", "neonsdot", "s
 
 @functools.cache
 def has_byte_instructions() -> bool:
-    import numkong
-
     return any(map(numkong.get_capabilities().get, BYTE_INSTRUCTIONS))
 
 
@@ -49,11 +48,8 @@ class WholeFloat32(_Exact):
     def centres_near(self, means: Array) -> Array:
         return np.rint(means).astype(np.float32) if self._centred else np.zeros_like(means)
 
-    def _centre(self, features: Array, codes: Array, centres: Array, out: Array) -> None:
-        if self._centred:
-            super()._centre(features, codes, centres, out)
-        else:
-            np.copyto(out, widen_halves(features))
+    def _residuals(self, features: Array, codes: Array, centres: Array) -> list[Array]:
+        return super()._residuals(features, codes, centres) if self._centred else [convert(features, np.float32)]
 
     def products(self, rows: CodedRows, centres: Array) -> tuple[Array, Array]:
         while self.tile_rows >= LEAST_TILE_ROWS:
@@ -88,8 +84,6 @@ class Bytes(_Exact):
         return super().about_means(centres, counts, sums, np.triu(products) + np.triu(products, 1).T)
 
     def _multiply(self, tile: CodedRows, centres: Array) -> tuple[Array, Array]:
-        import numkong
-
         features = dense(tile.features)
         if features.dtype.itemsize > 1:
             raise UnsuitedRowsError("the features are no longer bytes")

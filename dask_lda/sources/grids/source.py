@@ -18,7 +18,7 @@ from dask_lda.core.statistics import columns_named
 from dask_lda.errors import InputError
 from dask_lda.sources.base import MiB, Plan, Request, Samples, SharedTasks, Sides, Source, SpanSize
 from dask_lda.sources.grids.arrays import InDask, InMemory, InOpenFile, InputArray, in_dask
-from dask_lda.sources.grids.axes import AND, align, find_feature_axes, names_along
+from dask_lda.sources.grids.axes import AND, Axes, align, find_feature_axes, names_along
 from dask_lda.sources.grids.choosing import ALL_ROWS, RowChoice
 from dask_lda.sources.grids.row_mask import RowMask
 from dask_lda.sources.grids.shards import paired
@@ -174,9 +174,7 @@ class GridSource(Source):
                 List(Task(None, LoadedBlocks, box, self.feature_axes, *nodes)) for box, nodes in parts
             ]
         sides = [
-            [None] * len(regions)
-            if side is None
-            else side.nodes([along(each, axes) for each in regions], shared)
+            [None] * len(regions) if side is None else self._side_nodes(side, axes, regions, shared)
             for side, axes in zip(self.sides, self.layout.side_axes, strict=True)
         ]
         spans = [
@@ -188,6 +186,18 @@ class GridSource(Source):
         return Plan(
             spans, (sizes, *others.chunks), block_bytes, shared, lazy, lambda: self._identities(regions)
         )
+
+    def _side_nodes(
+        self, side: InputArray, axes: Axes, regions: Sequence[Region], shared: SharedTasks
+    ) -> Sequence[GraphNode]:
+        """From a disk, they are read block by block: threads that all read tiny files only fight for the GIL."""
+        first = self.features[0]
+        if self.reads_features and isinstance(side, InZarr) and isinstance(first, InZarr):
+            own, theirs = side.values.array, without_axes(first.values.array.chunks, self.feature_axes)
+            are_alike = own.objects == theirs and axes == tuple(range(len(theirs)))
+            if are_alike and not own.folder.is_remote and self._dask_chunks() is None:
+                return [DataNode(None, side.values.within(region).read) for region in regions]
+        return side.nodes([along(region, axes) for region in regions], shared)
 
     def _cut(self, size: SpanSize, keeps_blocks: bool) -> tuple[list[slice], Grid, int]:
         """The spans' extents along the first axis, the grid of their other axes, and the bytes of one."""

@@ -41,6 +41,8 @@ MEMORY_BLOCK_VALUES = 8 * MiB
 Load: TypeAlias = Callable[[], tuple[Array, int]]
 # Starts to read a block. Rows outside the mask, if there is one, may come back as anything.
 Start: TypeAlias = Callable[[Region, Array | None], Load]
+# Labels, weights or groups: those of a whole span, or a way to read those of a block.
+Side: TypeAlias = Part | Callable[[Region], Part] | None
 
 
 class FeatureBlocks(Protocol):
@@ -112,15 +114,15 @@ class GridSpan(Span):
     region: Region
     mask: RowMask | None
     features: Sequence[FeatureBlocks] | None
-    labels: Part | None
-    weights: Part | None
-    groups: Part | None
+    labels: Side
+    weights: Side
+    groups: Side
 
     def __iter__(self) -> Iterator[RowBlock]:
         if self.features is None:
             yield select_labels(self._sides_in(self.region)[0], self.options)
             return
-        if self.labels is not None and self.labels.absent and not self.options.every_row:
+        if isinstance(self.labels, Part) and self.labels.absent and not self.options.every_row:
             yield self._nothing(Counter(absent_label_chunks=len(self.labels.absent)))
         for features in self.features:
             if regions := self._regions_of(features):
@@ -132,7 +134,7 @@ class GridSpan(Span):
         block, selected = self._sides_in(region)
         wanted, left_out = wanted_rows(block, self.options)
         if wanted is not None and not wanted.any():
-            return lambda: self._nothing(left_out)
+            return lambda: self._nothing(block.left_out + left_out)
         needed = wanted if selected is None else selected.copy()
         if wanted is not None and needed is not None and selected is not None:
             needed[selected] = wanted
@@ -162,13 +164,16 @@ class GridSpan(Span):
         naming, selected = self.layout.naming, None
         if self.mask is not None and not (along_first := self.mask.at(region[0])).all():
             selected = along_first.repeat(size_of(region[1:]))
-        sides = zip((self.labels, self.weights, self.groups), self.layout.side_axes, strict=True)
+        parts = [side(region) if callable(side) else side for side in (self.labels, self.weights, self.groups)]
+        n_absent = len(parts[0].absent) if parts[0] and callable(self.labels) and not self.options.every_row else 0
+        sides = zip(parts, self.layout.side_axes, strict=True)
         labels, weights, groups = (
             None if part is None else _by_row(part, axes, region)[... if selected is None else selected]
             for part, axes in sides
         )
         positions = row_positions(self._selected(region), naming.sample_shape)
-        return RowBlock(None, positions, labels, as_weights(weights), groups, naming), selected
+        left_out = +Counter(absent_label_chunks=n_absent)
+        return RowBlock(None, positions, labels, as_weights(weights), groups, naming, left_out), selected
 
     def arrange(self, results: Sequence[Array]) -> Array:
         span = self._selected(self.region)
