@@ -54,10 +54,11 @@ def wanted_rows(block: RowBlock, options: RowOptions) -> tuple[Array | None, Cou
         leave_out(block.weights == 0, "zero_weight")
     unlabelled = is_missing(block.labels)
     if options.missing == "raise":
+        cause = "its key has no match in the joined table, or its label there is null"
+        cause = cause if block.naming.are_labels_joined else "NaN, None or no-data"
         refuse(
             unlabelled,
-            "has a missing label (NaN, None or no-data). "
-            'Leave such rows out with missing="drop" (--missing drop).',
+            f'has a missing label ({cause}). Leave such rows out with missing="drop" (--missing drop).',
         )
     leave_out(unlabelled, "missing_label")
     if block.groups is not None:

@@ -19,6 +19,7 @@ class MessageNames:
     sample_shape: tuple[int, ...] = ()
     feature_names: tuple[str, ...] | None = None
     part: str = ""
+    are_labels_joined: bool = False
 
     def row(self, position: int) -> str:
         text = f"row {position:,}"

@@ -1,14 +1,14 @@
 """Map a reduction over the spans of a source, and merge the parts as a tree on the workers."""
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import nullcontext
+from contextlib import closing, nullcontext
 from typing import Protocol, TypeAlias, TypeVar
 
 from dask.task_spec import DataNode, GraphNode, Task, TaskRef
 from dask.typing import Key
 
-from dask_lda.core.kernel.accumulate import Summarise
 from dask_lda.core.limits import FEWER_FEATURES
 from dask_lda.core.reductions.sampling import DrawSample
 from dask_lda.core.rows import RowBlock
@@ -16,7 +16,7 @@ from dask_lda.engine.fusing import BUNDLE
 from dask_lda.engine.progress import stage
 from dask_lda.engine.scheduling import Pass, Scheduler, fresh_name
 from dask_lda.engine.threads import Stoppable, one_blas_thread
-from dask_lda.sources.base import MiB, Plan, Source, Span, SpanSize
+from dask_lda.sources.base import MiB, Plan, Source, Span, SpanSize, ahead
 
 T = TypeVar("T")
 Call: TypeAlias = tuple[Callable[..., object], *tuple[object, ...]]  # a function and its arguments
@@ -38,12 +38,6 @@ class Reduction(Protocol[T]):
         """The bytes that a task needs beside its blocks, for a source of this many rows."""
 
 
-def span_bytes(source: Source, reduction: Reduction[T]) -> float:
-    if isinstance(reduction, Summarise) and reduction.is_diagonal:
-        return SPAN_BYTES
-    return max(SPAN_BYTES, SPAN_ROWS_PER_FEATURE * source.n_features**2 * source.dtype.itemsize)
-
-
 def _is_small(source: Source, working_width: int) -> bool:
     n_bytes = math.inf if source.n_bytes is None else source.n_bytes
     return source.is_local and n_bytes * max(1, working_width / source.n_features) < 4 * MiB
@@ -57,7 +51,9 @@ def _even_spans(
     source: Source, reduction: Reduction[T], working_width: int, scheduler: Scheduler
 ) -> SpanSize:
     widening = max(1, working_width / source.n_features)
-    return SpanSize(span_bytes(source, reduction) / widening**0.5, scheduler.threads)
+    n_merged = min(source.n_features**2, reduction.memory(math.inf) / 32)  # not all results are d × d
+    n_bytes = max(SPAN_BYTES, SPAN_ROWS_PER_FEATURE * n_merged * source.dtype.itemsize)
+    return SpanSize(n_bytes / widening**0.5, scheduler.threads)
 
 
 def plan_reduction(
@@ -80,6 +76,9 @@ def reduce_source(source: Source, reduction: Reduction[T], title: str, working_w
     planned = plan_reduction(source, reduction, working_width, size)
     scheduler = planned.within_memory(scheduler)
     with stage(title, source.n_bytes):
+        if (spans := source.flowing()) is not None:
+            with one_blas_thread, closing(ahead(reduction.reduce, spans, scheduler.threads)) as parts:
+                return functools.reduce(lambda *pair: reduction.merge(pair), parts)
         if _is_small(source, working_width) and planned.n_tasks == 1 and not planned.plan.shared:
             return reduction.reduce(planned.plan.spans[0]({}))  # not worth a graph
         return reduce_plan(scheduler, planned.plan, reduction, title)

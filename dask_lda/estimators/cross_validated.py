@@ -144,7 +144,7 @@ class LinearDiscriminantAnalysisCV(LinearDiscriminantAnalysis):
         has_folds = not isinstance(self.cv, Integral)
         if has_folds and groups is not None:
             raise InputError("cv already gives each row its fold, so groups cannot be used as well.")
-        return super().open_for_fit(X, y, sample_weight, self.cv if has_folds else groups)
+        return super().open_for_fit(X, y, sample_weight, self.cv if has_folds else groups).repeatable()
 
     def _assign_folds(self, source: Source, has_groups: bool) -> tuple[Source, FoldAssignment]:
         if not isinstance(self.cv, Integral):

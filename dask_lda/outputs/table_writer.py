@@ -16,7 +16,7 @@ from dask_lda.outputs.formats import output_format, require_suited
 from dask_lda.outputs.ownership import DigestedFile, OwnFile
 from dask_lda.outputs.parquet import is_our_parquet, write_parquet, write_parts
 from dask_lda.outputs.slabs import slabs_of
-from dask_lda.sources.arrow import is_list, is_text, storage_type
+from dask_lda.sources.arrow import is_list, is_text, is_uuid, storage_type
 from dask_lda.stores.files import StoredFile
 from dask_lda.stores.folder import open_folder
 
@@ -97,6 +97,8 @@ def _spreadsheet_safe(texts: pa.Array | pa.ChunkedArray) -> pa.Array | pa.Chunke
 def _for_csv(table: pa.Table) -> pa.Table:
     columns = []
     for name, column in zip(table.column_names, table.columns, strict=True):
+        if is_uuid(column.type):
+            column = pa.array([value and str(value) for value in column.to_pylist()], pa.string())
         kind = storage_type(column.type)
         if is_list(kind) or pa.types.is_nested(kind):
             raise InputError(

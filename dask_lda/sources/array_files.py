@@ -5,20 +5,23 @@ import importlib
 import io
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from dask_lda.core.arrays import Array
 from dask_lda.core.row_selection import RowOptions
-from dask_lda.errors import DamagedStoreError, DaskLDAError
+from dask_lda.errors import DamagedStoreError
 from dask_lda.sources.formats import FORMATS
 from dask_lda.sources.grids.arrays import Decoder
 from dask_lda.sources.grids.box_reader import BoxReader, InFile, Read
 from dask_lda.sources.grids.group import Group, Member, data_variables
 from dask_lda.sources.grids.packing import Packing
 from dask_lda.stores.files import StoredFile
+from dask_lda.stores.folder import with_retries
 from dask_lda.stores.regions import Region, whole
+
+T = TypeVar("T")
 
 BUFFER_BYTES = 2**16
 
@@ -53,15 +56,8 @@ def path_or_stream(file: StoredFile) -> Any:
     return file.local_path or io.BufferedReader(file.open(), BUFFER_BYTES)
 
 
-@contextmanager
-def _explained(file: StoredFile, kind: str) -> Iterator[None]:
-    try:
-        yield
-    except (DaskLDAError, MemoryError):
-        raise
-    except Exception as error:  # each library has its own
-        file.require_unchanged()
-        raise DamagedStoreError(f"{file} cannot be read as {kind}: {error}") from None
+def _decoded(file: StoredFile, kind: str, read: Callable[[], T]) -> T:
+    return with_retries(lambda: file.decoding(kind)(read)(), lambda: f"read {file}")
 
 
 @contextmanager
@@ -69,9 +65,7 @@ def _opened(file: StoredFile, kind: str, name: str | None = None) -> Iterator[Fi
     """Given a name, the file's other arrays need not be there."""
     module = importlib.import_module(f"dask_lda.sources.{FORMATS[kind].arrays}")
     with ExitStack() as stack:
-        with _explained(file, kind):
-            contents = stack.enter_context(module.opened(file, name))
-        yield contents
+        yield _decoded(file, kind, lambda: stack.enter_context(module.opened(file, name)))
     if file.local_path:  # each remote read was checked
         file.require_unchanged()
 
@@ -79,8 +73,7 @@ def _opened(file: StoredFile, kind: str, name: str | None = None) -> Iterator[Fi
 @contextmanager
 def _reading(file: StoredFile, kind: str, name: str) -> Iterator[Read]:
     def read(region: Region) -> Array:
-        with _explained(file, kind):
-            values = np.asanyarray(contents.arrays[name].read(region))
+        values = _decoded(file, kind, lambda: np.asanyarray(contents.arrays[name].read(region)))
         return values.astype(values.dtype.newbyteorder("="), copy=False)
 
     with _opened(file, kind, name) as contents:

@@ -21,6 +21,10 @@ def is_text(kind: pa.DataType) -> bool:
     return kind in (pa.string(), pa.large_string(), pa.string_view())
 
 
+def is_uuid(kind: pa.DataType) -> bool:
+    return getattr(kind, "extension_name", None) == "arrow.uuid"
+
+
 def storage_type(kind: pa.DataType) -> pa.DataType:
     """The type of the values, without a dictionary or an extension such as a tensor round them."""
     return kind.value_type if pa.types.is_dictionary(kind) else getattr(kind, "storage_type", kind)

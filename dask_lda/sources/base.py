@@ -1,8 +1,11 @@
 """What the engine asks of any input."""
 
+import itertools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeAlias, TypeVar
 
@@ -21,6 +24,7 @@ if TYPE_CHECKING:
     import xarray as xr
 
 MiB = 2**20
+A = TypeVar("A")
 T = TypeVar("T")
 SharedTasks: TypeAlias = dict[Key, GraphNode]
 
@@ -82,6 +86,20 @@ class Span(ABC):
     def arrange(self, results: Sequence[Array]) -> Array:
         """Put one result for each block together, in the shape of the span."""
         return results[0] if len(results) == 1 else np.concatenate(results)
+
+
+def ahead(function: Callable[[A], T], items: Iterable[A], depth: int) -> Generator[T, None, None]:
+    """Like `map`, but with `depth` calls under way while the caller works."""
+    if not depth:
+        yield from map(function, items)
+        return
+    items = iter(items)
+    with ThreadPoolExecutor(depth) as pool:
+        pending = deque(pool.submit(function, item) for item in itertools.islice(items, depth))
+        while pending:
+            result = pending.popleft().result()
+            pending.extend(pool.submit(function, item) for item in itertools.islice(items, 1))
+            yield result
 
 
 def select_labels(block: RowBlock, options: RowOptions) -> RowBlock:
@@ -202,6 +220,14 @@ class Source(ABC):
     def numbered(self) -> "Source":
         """A source whose blocks know their rows' numbers in the whole input. That may cost a pass."""
         return self
+
+    def repeatable(self) -> "Source":
+        """A source that can be read more than once. That may cost a copy."""
+        return self
+
+    def flowing(self) -> Iterator[Span] | None:
+        """If the rows come only once, and so cannot be planned: spans that hold them in turn."""
+        return None
 
     def labels_only(self) -> "Source":
         """The same rows, for a pass that needs no features. Rows that lack one may be among them."""

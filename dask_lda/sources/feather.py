@@ -6,8 +6,8 @@ import pyarrow as pa
 
 from dask_lda.sources.arrow import is_list
 from dask_lda.sources.location import Input
-from dask_lda.sources.tables.parts import FilePiece, decoding, for_arrow, open_parts
-from dask_lda.sources.tables.pieces import BATCH_BYTES, InputTable, ranges
+from dask_lda.sources.tables.parts import FilePiece, for_arrow, open_parts
+from dask_lda.sources.tables.pieces import BATCH_BYTES, InputTable, coalesced, ranges
 from dask_lda.stores.files import StoredFile
 
 
@@ -15,7 +15,7 @@ class Batches(FilePiece):
     """The `place` is empty if the file is a stream."""
 
     def decode(self, columns: list[str], batch_rows: int) -> Iterator[pa.RecordBatch]:
-        with decoding(self.stored, "Arrow"), for_arrow(self.stored) as stream:
+        with self.stored.decoding("Arrow"), for_arrow(self.stored) as stream:
             open_reader = pa.ipc.open_file if self.place else pa.ipc.open_stream
             schema = open_reader(stream).schema
             fields = [number for number, name in enumerate(schema.names) if name in columns]
@@ -24,13 +24,13 @@ class Batches(FilePiece):
             stream.seek(0)
             options = pa.ipc.IpcReadOptions(included_fields=fields or [narrow], use_threads=False)
             reader = open_reader(stream, options=options)
-            for batch in map(reader.get_batch, self.place) if self.place else reader:
+            for batch in coalesced(map(reader.get_batch, self.place) if self.place else reader, batch_rows):
                 batch.validate()
                 yield from (batch.slice(start, batch_rows) for start in range(0, len(batch), batch_rows))
 
 
 def batches_in(file: StoredFile) -> tuple[pa.Schema, list[Batches]]:
-    with decoding(file, "Arrow"), for_arrow(file) as stream:
+    with file.decoding("Arrow"), for_arrow(file) as stream:
         if file.read(0, 6) != b"ARROW1":
             return pa.ipc.open_stream(stream).schema, [Batches(file, range(0), None, file.size)]
         reader = pa.ipc.open_file(stream)

@@ -9,14 +9,14 @@ import pyarrow.parquet as pq
 
 from dask_lda.sources.base import MiB
 from dask_lda.sources.location import Input
-from dask_lda.sources.tables.parts import FilePiece, decoding, for_arrow, open_parts
+from dask_lda.sources.tables.parts import FilePiece, for_arrow, open_parts
 from dask_lda.sources.tables.pieces import BATCH_BYTES, InputTable
 from dask_lda.stores.files import StoredFile
 
 
 @functools.lru_cache(maxsize=16)
 def _footer(file: StoredFile) -> pq.FileMetaData:
-    with decoding(file, "Parquet"):
+    with file.decoding("Parquet"):
         return pq.read_metadata(file.open())
 
 
@@ -25,7 +25,7 @@ class RowGroup(FilePiece):
 
     def decode(self, columns: list[str], batch_rows: int) -> Iterator[pa.RecordBatch]:
         is_remote = self.stored.local_path is None
-        with decoding(self.stored, "Parquet"), for_arrow(self.stored) as stream:
+        with self.stored.decoding("Parquet"), for_arrow(self.stored) as stream:
             # Object storage wants few large requests; a disk lets a huge row group be read in part.
             reader = pq.ParquetFile(
                 stream,

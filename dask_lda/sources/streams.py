@@ -1,13 +1,12 @@
 """Tables, data sets and streams that other libraries hold, each by its way of giving Arrow batches."""
 
-import functools
 import itertools
 import os
 import tempfile
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, TypeAlias
 
 import pyarrow as pa
@@ -22,6 +21,8 @@ from dask_lda.sources.tables.pieces import (
     InputTable,
     Piece,
     Scanned,
+    batch_rows,
+    coalesced,
     column_types,
     index_columns,
     open_arrow,
@@ -59,8 +60,8 @@ def open_object(location: Input) -> InputTable:
     if hasattr(value, "__len__"):
         return open_arrow(value)
     if hasattr(value, "to_reader"):  # a scanner
-        return _copied(value.to_reader())
-    return _copied(pa.RecordBatchReader.from_stream(value)) if is_arrow_source(value) else open_arrow(value)
+        return _stream(value.to_reader())
+    return _stream(pa.RecordBatchReader.from_stream(value)) if is_arrow_source(value) else open_arrow(value)
 
 
 def _scan_duckdb(relation: Any, columns: list[str], n_rows: int) -> Iterable[pa.RecordBatch]:
@@ -77,7 +78,7 @@ def _hugging_face(data: Any) -> InputTable:
     if isinstance(data, dict):
         raise InputError(f"the data set has the splits {[*data]}. Pass one of them.")
     if not hasattr(data, "__len__"):
-        return _copied(data.with_format("arrow").iter(STREAM_ROWS))
+        return _stream(data.with_format("arrow").iter(STREAM_ROWS))
     if data.format["type"] == "custom":
         raise InputError("the data set has a transform, which Arrow would pass by. Apply it with map().")
 
@@ -91,7 +92,9 @@ def _hugging_face(data: Any) -> InputTable:
 
 
 def _scan_fragment(fragment: Any, schema: pa.Schema, columns: list[str], n_rows: int) -> Any:
-    return fragment.to_batches(schema=schema, columns=columns, batch_size=n_rows, batch_readahead=1)
+    return fragment.to_batches(
+        schema=schema, columns=columns, batch_size=n_rows, batch_readahead=1, use_threads=False
+    )
 
 
 def _data_set(data: Any) -> InputTable:
@@ -121,68 +124,50 @@ def _data_set(data: Any) -> InputTable:
     return replace(table, folders=tuple(map(open_folder, paths)), is_stored=all(map(os.path.isabs, paths)))
 
 
-def _copy_to_disk(batches: Iterable[pa.RecordBatch]) -> tuple[pa.Schema, Sequence[Piece]]:
-    """In a temporary file, which goes when its pieces do."""
+def _first(batches: Iterable[pa.RecordBatch], name: str) -> tuple[pa.RecordBatch, Iterator[pa.RecordBatch]]:
+    """The first batch that has rows, and all of them."""
     batches = filter(len, batches)
     if (first := next(batches, None)) is None:
-        raise InputError(f"the stream has no rows. {ONLY_ONCE}")
-    # Such a file holds only one dictionary for a column.
-    types = [kind.value_type if pa.types.is_dictionary(kind) else kind for kind in first.schema.types]
-    schema = pa.schema(zip(first.schema.names, types, strict=True), first.schema.metadata)
-    handle, path = tempfile.mkstemp(prefix="dask-lda-", suffix=".arrow")
-    os.close(handle)
-    try:
-        with pa.ipc.new_file(path, schema) as writer:
-            for batch in itertools.chain([first], batches):
-                writer.write(batch.cast(schema))
-        (file,) = files_at(open_folder(path))
-    except BaseException:
-        os.remove(path)
-        raise
-    weakref.finalize(file, os.remove, path)
-    return batches_in(file)
+        raise InputError(f"{name} has no rows. {ONLY_ONCE}")
+    return first, itertools.chain([first], batches)
 
 
-def _copied(batches: Iterable[pa.RecordBatch]) -> InputTable:
-    """What gives its rows only once. Even a fit may have to read some again."""
-    schema, pieces = _copy_to_disk(batches)
-    return InputTable("the stream", column_types([schema], "the stream"), pieces, index=index_columns(schema))
+class Flow(Piece):
+    """The rows of a stream or a running query, which come once. Only a copy can be read again."""
 
+    n_rows, n_bytes, is_settled = None, BATCH_BYTES, False
 
-class QueryRows(Piece):
-    """A running query. The next run may give the rows in another order, so it is copied to be numbered."""
+    def __init__(self, name: str, batches: Iterable[pa.RecordBatch]) -> None:
+        self.file, (self._head, self._unread) = name, _first(batches, name)
+        self._is_spent = False
 
-    file, n_rows, n_bytes, is_settled = "the query", None, BATCH_BYTES, False
-
-    def __init__(self, scan: Callable[[], Iterable[pa.RecordBatch]]) -> None:
-        self._scan, self._n_given, self._is_fresh = scan, 0, True
-        self._running = self._run()
-        if (head := next(self._running, None)) is None:
-            raise InputError(f"the query gives no rows. {ONLY_ONCE}")
-        self._head, self._running = head, itertools.chain([head], self._running)
-
-    def _run(self, expected: int | None = None) -> Iterator[pa.RecordBatch]:
-        self._n_given = 0
-        for batch in filter(len, self._scan()):
-            self._n_given += len(batch)
-            yield batch
-        if expected not in (None, self._n_given):
-            raise InputError(f"the query gave {expected:,} rows, and then {self._n_given:,}. {ONLY_ONCE}")
-
-    def batches(self, columns: Sequence[str], row_bytes: int) -> Iterator[pa.RecordBatch]:
-        if not self._is_fresh:
-            for _ in self._running:  # to know how many rows the last run had
-                pass
-            self._running = self._run(self._n_given)
-        self._is_fresh = False
-        return (batch.select(columns) for batch in self._running)
+    def batches(self, columns: Sequence[str], row_bytes: int) -> Iterator[pa.Table]:
+        """All the columns that it was started with."""
+        if self._is_spent:
+            raise InputError(f"{self.file} was read already. {ONLY_ONCE}")
+        self._is_spent = True
+        return coalesced(self._unread, batch_rows(row_bytes))
 
     def first_rows(self, columns: Sequence[str]) -> Iterator[pa.Table]:
         yield self._head.select(columns)
 
-    @functools.cached_property
+    @cached_property
     def _copy(self) -> Sequence[Piece]:
-        return _copy_to_disk(self.batches(self._head.schema.names, 1))[1]
+        """In a temporary file, which goes when its pieces do, and holds one dictionary for a column."""
+        found = self._head.schema
+        types = [kind.value_type if pa.types.is_dictionary(kind) else kind for kind in found.types]
+        schema = pa.schema(zip(found.names, types, strict=True))
+        handle, path = tempfile.mkstemp(prefix="dask-lda-", suffix=".arrow")
+        try:
+            with open(handle, "wb") as stream, pa.ipc.new_file(stream, schema) as writer:
+                for batch in self.batches(schema.names, BATCH_BYTES):
+                    writer.write(batch.cast(schema))
+            (file,) = files_at(open_folder(path))
+        except BaseException:
+            os.remove(path)
+            raise
+        weakref.finalize(file, os.remove, path)
+        return batches_in(file)[1]
 
     def settled(self) -> Sequence[Piece]:
         return self._copy
@@ -195,8 +180,13 @@ class Query(InputTable):
     scan: Scan
 
     def reading(self, columns: Sequence[str]) -> InputTable:
-        return replace(self, pieces=[QueryRows(partial(self.scan, [*columns], STREAM_ROWS))])
+        return replace(self, pieces=[Flow(self.name, self.scan([*columns], STREAM_ROWS))])
 
 
-def _query(schema: pa.Schema, scan: Scan) -> InputTable:
-    return Query("the query", column_types([schema], "the query"), [], scan=scan)
+def _query(schema: pa.Schema, scan: Scan, name: str = "the query") -> InputTable:
+    return Query(name, column_types([schema], name), [], index=index_columns(schema), scan=scan)
+
+
+def _stream(batches: Iterable[pa.RecordBatch]) -> InputTable:
+    first, batches = _first(batches, "the stream")
+    return _query(first.schema, lambda columns, _: (each.select(columns) for each in batches), "the stream")

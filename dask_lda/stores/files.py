@@ -5,9 +5,11 @@ import io
 import os
 import re
 import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from dask_lda.errors import DaskLDAError
+from dask_lda.errors import DamagedStoreError, DaskLDAError
 from dask_lda.stores.digest import digest
 from dask_lda.stores.folder import Bytes, Folder, LocalFolder, Version
 from dask_lda.stores.versions import Snapshot
@@ -71,6 +73,19 @@ class StoredFile:
             and self.version.stamp != (self.folder.version(self.key) or Version()).stamp
         ):
             raise self.changed()
+
+    @contextmanager
+    def decoding(self, kind: str) -> Iterator[None]:
+        """Round a library that reads the file. Each has errors of its own."""
+        try:
+            yield
+        except (DaskLDAError, MemoryError):
+            raise
+        except Exception as error:
+            self.require_unchanged()
+            if getattr(error, "errno", None) is not None:  # the disk failed, not the decoding
+                raise
+            raise DamagedStoreError(f"{self} is damaged, unfinished or not {kind}: {error}") from None
 
     def changed(self) -> DaskLDAError:
         return self._snapshot.changed(self.key)

@@ -386,5 +386,5 @@ def test_a_damaged_or_absent_file_is_named(tmp_path, name, needs):
     with pytest.raises(InputError, match=f"{name} does not exist"):
         fit(tmp_path / name)
     (tmp_path / name).write_text("not what it seems")
-    with pytest.raises(DamagedStoreError, match=f"{name} cannot be read as"):
+    with pytest.raises(DamagedStoreError, match=f"{name} is damaged, unfinished or not"):
         fit(tmp_path / name)

@@ -147,7 +147,7 @@ def test_a_read_that_fails_midway_is_retried(tmp_path, monkeypatch):
             yield batch
 
     frame.to_parquet(tmp_path / "a.parquet")
-    monkeypatch.setattr("dask_lda.sources.tables.parts.BATCH_BYTES", 1)
+    monkeypatch.setattr("dask_lda.sources.tables.pieces.BATCH_BYTES", 1)
     monkeypatch.setattr(pq.ParquetFile, "iter_batches", unsteady)
     assert_same_model(fit(tmp_path / "a.parquet", "y"), fit(frame, "y"))
     assert next(calls) == 3 + 4

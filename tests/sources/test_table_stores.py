@@ -5,9 +5,11 @@ import json
 import struct
 import sys
 import tempfile
+import uuid
 import zlib
 from collections import Counter
 
+import dask
 import dask.dataframe as dd
 import numpy as np
 import pandas as pd
@@ -16,11 +18,12 @@ import pyarrow.dataset
 import pyarrow.feather
 import pyarrow.parquet as pq
 import pytest
+import zarr
 from numpy.testing import assert_allclose
 
 import dask_lda
 from dask_lda import DamagedStoreError, Input, InputError, LinearDiscriminantAnalysisCV
-from dask_lda.sources.streams import QueryRows
+from dask_lda.core.kernel.accumulate import Summarise
 from dask_lda.sources.tables.source import TableSpan
 from tests.sources.support import fit
 from tests.support import assert_same_model, real_data
@@ -157,13 +160,71 @@ def test_a_query_on_a_stream_loses_no_rows(table, data, monkeypatch):
         model.transform(query)
 
 
-def test_a_query_that_gives_fewer_rows_the_second_time(table):
-    runs = iter([table, table, table[1:]])
-    rows = QueryRows(lambda: next(runs).to_batches(100))
-    assert len(next(rows.batches(["y"], 8))) == 100
-    assert sum(map(len, rows.batches(["y"], 8))) == 600
-    with pytest.raises(InputError, match="gave 600 rows, and then 599"):
-        [*rows.batches(["y"], 8)]
+@pytest.fixture
+def short_flows(monkeypatch):
+    """Hold 100 rows at a time, and fail if any go to a disk."""
+    monkeypatch.setattr("dask_lda.sources.streams.STREAM_ROWS", 100)
+    monkeypatch.setattr("dask_lda.sources.streams.batch_rows", lambda row_bytes: 100)
+    monkeypatch.setattr("dask_lda.sources.tables.source.HELD_BYTES", 1)
+    monkeypatch.setattr("dask_lda.sources.tables.source.HELD_ROWS_PER_FEATURE", 0)
+    monkeypatch.delattr(tempfile, "mkstemp")
+
+
+@pytest.mark.parametrize("form", ["reader", "duckdb", "polars lazy"])
+def test_one_pass_over_a_stream_needs_no_copy(form, table, data, tmp_path, short_flows):
+    model = fit(Input(held(form, table, tmp_path), filters="day != 1"), "y")
+    assert_same_model(model, fit(*(np.delete(each, np.s_[200:400], 0) for each in data)))
+    assert model.score(held(form, table, tmp_path), "y") == model.score(*data)
+
+
+def test_a_stream_is_read_no_faster_than_it_is_reduced(table, short_flows, monkeypatch):
+    reduced, ahead, reduce = [], [], Summarise.reduce
+    monkeypatch.setattr(Summarise, "reduce", lambda *given: reduced.append(reduce(*given)) or reduced[-1])
+
+    def batches():
+        for number, batch in enumerate(table.to_batches(100) * 10):
+            ahead.append(number - len(reduced))
+            yield batch
+
+    with dask.config.set(num_workers=3):
+        model = fit(pa.RecordBatchReader.from_batches(table.schema, batches()), "y")
+    assert model.statistics_.n_rows == 6000
+    assert max(ahead) <= 3
+
+
+def test_a_bad_row_of_a_stream_is_named(data, short_flows):
+    X = data[0].copy()
+    X[345, 2] = np.inf
+    with pytest.raises(InputError, match=r"row 345, feature 'vector\[2\]' is infinite"):
+        fit(table_of(X, data[1]).to_reader(100), "y")
+
+
+def test_groups_of_a_stream_are_folds(table, data):
+    model = LinearDiscriminantAnalysisCV(cv=3).fit(table.to_reader(100), "y", groups="day")
+    expected = LinearDiscriminantAnalysisCV(cv=3).fit(*data, groups=table["day"].to_numpy())
+    assert_allclose(model.cv_scores_, expected.cv_scores_)
+
+
+@pytest.mark.parametrize("output", ["out.parquet", "out.csv", "out.zarr"])
+def test_kept_uuids_stay_uuids(table, data, tmp_path, output):
+    ids = [uuid.UUID(int=number * 7**40) for number in range(len(table))]
+    keys = pa.array([each.bytes for each in ids], pa.uuid())
+    pq.write_table(table.set_column(0, "id", keys), tmp_path / "in.parquet")
+    labels = pa.table({"id": keys, "kind": data[1]})
+    model = fit(Input(tmp_path / "in.parquet", "vector", join=labels, on="id"), "kind")
+    scores, path = model.transform(Input(tmp_path / "in.parquet", keep="id")), tmp_path / output
+    (dask_lda.to_zarr if "zarr" in output else dask_lda.to_table)(scores, path)
+    if "parquet" in output:
+        assert pq.read_table(path)["id"].to_pylist() == ids
+    else:
+        written = pd.read_csv(path).id if "csv" in output else zarr.open_group(path)["id"][:]
+        assert [*written] == [*map(str, ids)]
+
+
+def test_a_key_without_a_match_is_named_as_the_cause(table):
+    rows = Input(table.drop_columns("y"), join=table.select(["id", "y"])[1:], on="id")
+    with pytest.raises(InputError, match=r"row 0 .*no match in the joined table"):
+        fit(rows, "y")
 
 
 def test_kept_ids_stay_with_their_rows_in_a_query_of_no_fixed_order(table, data, tmp_path):

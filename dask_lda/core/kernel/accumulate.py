@@ -258,7 +258,7 @@ class Accumulator:
             raise UnsuitedRowsError(f"float32 cannot hold {dtype}")
         sample = sample_of(rows, np.ones(len(classes), bool), self._pilot_rows + len(classes))
         means = means_by_class(sample.features, sample.codes, len(classes), sample.weights)
-        are_whole = unweighted and (dtype.kind != "f" or all((row == np.rint(row)).all() for row in sample.features))
+        are_whole = unweighted and all(map(_is_whole, (sample.features[:1], sample.features)))
         values = less_centres(sample.features, sample.codes, means)
         if sample.weights is not None:
             values *= np.sqrt(sample.weights)[:, None]
@@ -345,6 +345,10 @@ class Accumulator:
             settings.feature_dim,
             products=products,
         )
+
+
+def _is_whole(values: Array) -> bool:
+    return values.dtype.kind != "f" or bool((values == np.rint(values)).all())
 
 
 def _overflow() -> InputError:

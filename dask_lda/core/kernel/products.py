@@ -9,7 +9,16 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from dask_lda.core.arrays import Array, convert, dense, less_centres, membership, rows_by_class, sum_by_class, tiles
+from dask_lda.core.arrays import (
+    Array,
+    convert,
+    dense,
+    less_centres,
+    membership,
+    rows_by_class,
+    sum_by_class,
+    tiles,
+)
 from dask_lda.core.devices import array_library, is_on_gpu
 from dask_lda.core.recycling import recycled
 
@@ -114,7 +123,7 @@ class Multiplier:
         return self._class_sums(panels, codes, len(centres), roots), product
 
     def _residuals(self, features: Array, codes: Array, centres: Array) -> list[Array]:
-        """The features' own; and any further columns, which would slow every step if they lay beside those."""
+        """The features' own; and any further columns, which would slow each step if they lay beside them."""
         return [less_centres(features, codes, centres)]
 
     def _class_sums(self, panels: list[Array], codes: Array, n_classes: int, roots: Array | None) -> Array:

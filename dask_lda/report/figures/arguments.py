@@ -36,7 +36,7 @@ def require_model(model: Model, kind: type, figure: str) -> None:
 def labelled_rows(model: Model, X: object, y: object, sample_weight: object = None) -> Source | None:
     if X is None and y is not None:
         raise InputError("y is given but X is None. Pass both, or neither.")
-    return None if X is None else model.open_labelled(X, y, sample_weight)
+    return None if X is None else model.open_labelled(X, y, sample_weight).repeatable()
 
 
 def chosen_components(model: FisherModel, components: Components, usual: int, most: int) -> list[int]:

@@ -84,7 +84,8 @@ def open_grid(
                 f"{key.name} selects rows, so it must run along the first dimension, {dims[0]!r}."
             )
     selected = shape if rows.mask is None else (rows.mask.count, *shape[1:])
-    naming = MessageNames(selected, names, "" if rows.mask is None else "the selected rows")
+    are_joined = sides.labels in rows.joined.values()
+    naming = MessageNames(selected, names, "" if rows.mask is None else "the selected rows", are_joined)
     label_axes = [each for each in axes.labels if each is not None]
     are_repeated = 0 < len(label_axes) < len(shape)
 
@@ -190,7 +191,7 @@ class GridSource(Source):
     def _side_nodes(
         self, side: InputArray, axes: Axes, regions: Sequence[Region], shared: SharedTasks
     ) -> Sequence[GraphNode]:
-        """From a disk, they are read block by block: threads that all read tiny files only fight for the GIL."""
+        """From a disk, with each block: threads that all read tiny files at once fight for the GIL."""
         first = self.features[0]
         if self.reads_features and isinstance(side, InZarr) and isinstance(first, InZarr):
             own, theirs = side.values.array, without_axes(first.values.array.chunks, self.feature_axes)

@@ -1,14 +1,12 @@
 """Inside a task: a box of samples, read as aligned row blocks."""
 
 import functools
-import itertools
 import math
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
-from typing import Any, Protocol, TypeAlias, TypeVar
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
@@ -16,7 +14,7 @@ from dask_lda.core.arrays import Array
 from dask_lda.core.row_selection import RowOptions, keep_rows, wanted_rows
 from dask_lda.core.rows import MessageNames, RowBlock
 from dask_lda.errors import InputError
-from dask_lda.sources.base import MiB, Sides, Span, select_labels
+from dask_lda.sources.base import MiB, Sides, Span, ahead, select_labels
 from dask_lda.sources.grids.arrays import Part, density
 from dask_lda.sources.grids.axes import Axes
 from dask_lda.sources.grids.row_mask import RowMask
@@ -31,9 +29,6 @@ from dask_lda.stores.regions import (
     within,
     without_axes,
 )
-
-A = TypeVar("A")
-B = TypeVar("B")
 
 MEMORY_BLOCK_VALUES = 8 * MiB
 
@@ -127,7 +122,7 @@ class GridSpan(Span):
         for features in self.features:
             if regions := self._regions_of(features):
                 with features.opened() as start:
-                    for finish in _ahead(functools.partial(self._begin, start), regions, features.lookahead):
+                    for finish in ahead(functools.partial(self._begin, start), regions, features.lookahead):
                         yield finish()
 
     def _begin(self, start: Start, region: Region) -> Callable[[], RowBlock]:
@@ -164,8 +159,12 @@ class GridSpan(Span):
         naming, selected = self.layout.naming, None
         if self.mask is not None and not (along_first := self.mask.at(region[0])).all():
             selected = along_first.repeat(size_of(region[1:]))
-        parts = [side(region) if callable(side) else side for side in (self.labels, self.weights, self.groups)]
-        n_absent = len(parts[0].absent) if parts[0] and callable(self.labels) and not self.options.every_row else 0
+        parts = [
+            side(region) if callable(side) else side for side in (self.labels, self.weights, self.groups)
+        ]
+        n_absent = (
+            len(parts[0].absent) if parts[0] and callable(self.labels) and not self.options.every_row else 0
+        )
         sides = zip(parts, self.layout.side_axes, strict=True)
         labels, weights, groups = (
             None if part is None else _by_row(part, axes, region)[... if selected is None else selected]
@@ -227,17 +226,3 @@ def as_weights(values: Array | None) -> Array | None:
     except (TypeError, ValueError) as error:
         raise InputError(f"the weights must be numbers: {error}") from None
     return weights
-
-
-def _ahead(function: Callable[[A], B], items: Iterable[A], depth: int) -> Iterator[B]:
-    """Like `map`, but with `depth` calls under way while the caller works."""
-    if not depth:
-        yield from map(function, items)
-        return
-    items = iter(items)
-    with ThreadPoolExecutor(depth) as pool:
-        pending = deque(pool.submit(function, item) for item in itertools.islice(items, depth))
-        while pending:
-            result = pending.popleft().result()
-            pending.extend(pool.submit(function, item) for item in itertools.islice(items, 1))
-            yield result

@@ -95,7 +95,9 @@ def plan_reading(table: InputTable, location: Input, request: Request, also: Seq
     features, rounding, order = _features(table, widths, types, fitted)
     dtype = np.result_type(np.float32, *{dtype for found in types.values() for dtype in found})
     parser = table.parser([name for name in (inside.labels, inside.groups) if name and owner[name] is table])
-    naming = MessageNames(feature_names=features, part="the selected rows" * bool(picker.types))
+    naming = MessageNames(
+        (), features, "the selected rows" * bool(picker.types), inside.labels in table.joined
+    )
     layout = TableLayout(widths, inside, order, dtype, parser, naming)
     kept = pa.schema([(name, owner[name].kept_type(name)) for name in choice.keep])
     if request.sides.labels is not None and choice.by_default:

@@ -5,18 +5,18 @@ import re
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import TypeAlias
 from urllib.parse import unquote
 
 import pyarrow as pa
 
-from dask_lda.errors import DamagedStoreError, DaskLDAError, InputError
+from dask_lda.errors import InputError
 from dask_lda.sources.arrow import is_text
 from dask_lda.sources.location import Input
 from dask_lda.sources.selection import Selection
-from dask_lda.sources.tables.pieces import BATCH_BYTES, InputTable, Piece, column_types, index_columns
+from dask_lda.sources.tables.pieces import InputTable, Piece, batch_rows, column_types, index_columns
 from dask_lda.stores.files import FileReader, StoredFile
 from dask_lda.stores.folder import with_retries
 
@@ -29,19 +29,6 @@ NULL_KEY = "__HIVE_DEFAULT_PARTITION__"
 
 def for_arrow(file: StoredFile) -> pa.NativeFile | FileReader:
     return file.open() if file.local_path is None else pa.OSFile(file.local_path)
-
-
-@contextmanager
-def decoding(file: StoredFile, kind: str) -> Iterator[None]:
-    try:
-        yield
-    except (DaskLDAError, MemoryError):
-        raise
-    except (pa.ArrowException, OSError) as error:
-        file.require_unchanged()
-        if getattr(error, "errno", None) is not None:  # the disk failed, not the decoding
-            raise
-        raise DamagedStoreError(f"{file} is damaged, unfinished or not {kind}: {error}") from None
 
 
 def retried(start: Callable[[], Iterator[pa.RecordBatch]], what: str) -> Iterator[pa.RecordBatch]:
@@ -77,9 +64,7 @@ class FilePiece(Piece):
 
     def batches(self, columns: Sequence[str], row_bytes: int) -> Iterator[pa.RecordBatch]:
         own = [name for name in columns if name not in self.keys]
-        for batch in retried(
-            lambda: self.decode(own, max(1024, BATCH_BYTES // row_bytes)), f"read {self.file}"
-        ):
+        for batch in retried(lambda: self.decode(own, batch_rows(row_bytes)), f"read {self.file}"):
             if self.stored.local_path is not None:  # Arrow read it, past the checks of `stored`
                 self.stored.require_unchanged()
             if absent := {*own} - {*batch.schema.names}:

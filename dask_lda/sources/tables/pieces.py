@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import MappingProxyType
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -12,14 +12,28 @@ import pyarrow.compute as pc
 
 from dask_lda.core.rows import MessageNames
 from dask_lda.errors import InputError
-from dask_lda.sources.arrow import Values, feature_dtype, is_list, one_array, plain_type, storage_type
+from dask_lda.sources.arrow import (
+    Values,
+    feature_dtype,
+    is_list,
+    is_uuid,
+    one_array,
+    plain_type,
+    storage_type,
+)
 from dask_lda.sources.base import MiB
 from dask_lda.sources.features import Contents, require_numbers
 from dask_lda.sources.location import Input
 from dask_lda.stores.folder import Folder
 
+T = TypeVar("T")
+
 BATCH_BYTES = 16 * MiB
 PIECE_ROWS = 2**16  # where a library can read any rows
+
+
+def batch_rows(row_bytes: int) -> int:
+    return max(1024, BATCH_BYTES // row_bytes)
 
 
 class Piece(ABC):
@@ -29,7 +43,7 @@ class Piece(ABC):
     n_rows: int | None
     n_bytes: int
     keys: Mapping[str, pa.Scalar] = MappingProxyType({})  # of its partition
-    is_settled = True  # whether each read gives the rows in the same order
+    is_settled = True  # whether it can be read again, with its rows in the same order
 
     @abstractmethod
     def batches(self, columns: Sequence[str], row_bytes: int) -> Iterator[pa.Table]:
@@ -97,7 +111,7 @@ class Scanned(Piece):
     n_bytes: int = BATCH_BYTES
 
     def batches(self, columns: Sequence[str], row_bytes: int) -> Iterator[pa.Table]:
-        return iter(self.scan([*columns], max(1024, BATCH_BYTES // row_bytes)))
+        return iter(self.scan([*columns], batch_rows(row_bytes)))
 
     def identity(self) -> str | None:
         return self.version
@@ -228,12 +242,31 @@ def ranges(numbers: range, size: int = PIECE_ROWS) -> list[range]:
     return [numbers[start : start + size] for start in range(0, len(numbers), size)]
 
 
+def at_least(least: float, items: Iterable[T], size: Callable[[T], float]) -> Iterator[list[T]]:
+    """Runs of the items, of which each but the last has this size."""
+    run, total = [], 0.0
+    for item in items:
+        run.append(item)
+        if (total := total + size(item)) >= least:
+            yield run
+            run, total = [], 0
+    if run:
+        yield run
+
+
+def coalesced(batches: Iterable[pa.RecordBatch], n_rows: int) -> Iterator[pa.Table]:
+    """Each batch costs some milliseconds, whatever its rows, so short ones are joined."""
+    for run in at_least(n_rows // 3, batches, len):
+        yield pa.concat_tables(map(pa.table, run))
+
+
 def column_types(schemas: Sequence[pa.Schema], place: str) -> dict[str, list[pa.DataType]]:
     types: dict[str, list[pa.DataType]] = {}
     for schema in schemas:
         require_distinct(schema.names, place)
         for column in schema:
-            kinds, kind = types.setdefault(column.name, []), storage_type(column.type)
+            kind = column.type if is_uuid(column.type) else storage_type(column.type)
+            kinds = types.setdefault(column.name, [])
             kinds += [kind] * (kind not in kinds)
     return types
 

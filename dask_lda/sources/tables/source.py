@@ -34,12 +34,13 @@ from dask_lda.sources.base import (
 from dask_lda.sources.grids.arrays import InputArray, Part, in_dask
 from dask_lda.sources.grids.span import as_weights
 from dask_lda.sources.tables.picking import ROW_BYTES, Picker, PieceRows
-from dask_lda.sources.tables.pieces import ColumnParser
+from dask_lda.sources.tables.pieces import ColumnParser, HeldRows, at_least
 from dask_lda.stores.digest import digest
 from dask_lda.stores.regions import Region
 from dask_lda.stores.variables import Variable
 
 BATCH_MEMORY = 64 * MiB
+HELD_BYTES, HELD_ROWS_PER_FEATURE = 96 * MiB, 16
 COORDINATE_ROWS = 2**20
 TIME_UNITS = {"s": "seconds", "ms": "milliseconds", "us": "microseconds", "ns": "nanoseconds"}
 
@@ -153,6 +154,31 @@ class TableSource(Source):
         samples = Samples(coordinates=counted._kept_variables, kept=kept, identity=counted._kept_identity)
         return replace(counted, samples=samples)
 
+    def repeatable(self) -> "TableSource":
+        return self if self.runs[0].piece.is_settled else self.numbered()
+
+    @property
+    def _task_bytes(self) -> int:
+        """Rows that come only once are held until their span is reduced, since it may read them twice."""
+        held = max(HELD_BYTES, HELD_ROWS_PER_FEATURE * self.n_features * self.layout.row_bytes)
+        return BATCH_MEMORY if self.runs[0].piece.is_settled else held
+
+    def flowing(self) -> Iterator[Span] | None:
+        run = self.runs[0]
+        if run.piece.is_settled:
+            return None
+
+        def runs() -> Iterator[PieceRows]:
+            first = 0
+            for batch in run.piece.batches([], self.layout.row_bytes):
+                piece = HeldRows(f"{run.piece.file} from row {first:,}", batch)
+                yield replace(run, piece=piece, offset=None if self.picker.types else first)
+                first += len(batch)
+
+        common = (self.layout, self.picker, self.options, self.reads_features)
+        held = at_least(self._task_bytes, runs(), lambda each: each.piece.n_bytes)
+        return (TableSpan(*common, some, None, None, None) for some in held)
+
     def _matches(self, columns: Sequence[str]) -> dict[int, str]:
         """For each piece by its id, a digest of what it takes from the joined table."""
         if (key := (bool(self.edges), *self.picker.joined(columns))) not in self._matched:
@@ -186,7 +212,7 @@ class TableSource(Source):
         keys = [{key: value.as_py() for key, value in runs[0].piece.keys.items()} for runs in spans]
         pieces = [runs[-1].piece.identity() for runs in spans]
         return Plan(
-            nodes, (tuple(sizes),), BATCH_MEMORY, shared, in_dask(self.sides), identities, keys, pieces
+            nodes, (tuple(sizes),), self._task_bytes, shared, in_dask(self.sides), identities, keys, pieces
         )
 
     def _spans(self, size: SpanSize) -> list[list[PieceRows]]:
