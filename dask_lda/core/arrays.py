@@ -38,7 +38,7 @@ def _like(rows: Array, dtype: DTypeLike) -> Array:
 
 def widen_halves(rows: Array) -> Array:
     """Float16 as float32, over ten times as quickly as NumPy casts it. Other types are left as they are."""
-    if rows.dtype != np.float16 or not rows.flags.forc:
+    if rows.dtype != np.float16 or is_on_gpu(rows) or not rows.flags.forc:
         return rows
     single = _like(rows, np.float32)
     numkong.astype(rows.ravel("K"), "float32", out=single.ravel("K"))
@@ -59,10 +59,13 @@ def convert(rows: Array, dtype: DTypeLike, origin: Array | None = None) -> Array
 
 def less_centres(rows: Array, codes: Array, centres: Array) -> Array:
     """Each row less the centre of its class, in the centres' type."""
-    if is_on_gpu(rows):
-        return np.subtract(rows, centres[codes])
-    own = centres.take(codes, 0, recycled(rows.shape, centres.dtype), "clip")  # checking would need a buffer
-    return np.subtract(widen_halves(rows), own, out=own)
+    own: Array = (
+        centres[codes]
+        if is_on_gpu(rows)
+        else centres.take(codes, 0, recycled(rows.shape, centres.dtype), "clip")  # checking needs a buffer
+    )
+    np.subtract(widen_halves(rows), own, out=own)
+    return own
 
 
 def membership(codes: Array, n_classes: int, weights: Array | None, dtype: DTypeLike) -> Any:

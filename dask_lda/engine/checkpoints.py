@@ -6,6 +6,7 @@ import math
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 
@@ -52,29 +53,31 @@ class CheckpointedPass:
         self._names = [f"{digest(settings, span)}.checkpoint" for span in spans]
         self.spans, self._reduction, self._folder = spans, reduction, folder
 
-    def done(self) -> list[bool]:
+    @cached_property
+    def done(self) -> set[int]:
+        """The numbers of the spans that have a checkpoint."""
         present = set(self._folder.names())
-        return [name in present for name in self._names]
+        return {number for number, name in enumerate(self._names) if name in present}
 
     def run(self) -> ClassStatistics:
-        return self.of_spans(range(len(self.spans)))
+        """Checkpoints that belong to no span of this input are then removed."""
+        statistics, folder = self.of_spans(range(len(self.spans))), self._folder
+        folder.for_each(folder.delete, set(filter(OURS.fullmatch, folder.names())) - set(self._names))
+        return statistics
 
     def of_spans(self, numbers: Sequence[int]) -> ClassStatistics:
-        """The statistics of some spans, of which only those without a checkpoint are read.
-
-        Checkpoints that belong to no span of this input are then removed.
-        """
+        """The statistics of some spans, of which only those without a checkpoint are read."""
         source, folder = self.planned.source, self._folder
         scheduler = self.planned.within_memory(Scheduler.current(source.is_local or not folder.is_shared))
-        _mark(folder)
-        done = {number for number, is_done in enumerate(self.done()) if is_done}
-        share_to_read = len(set(numbers) - done) / max(1, len(self.spans))
+        if folder.get(MARK) is None:  # by which workers know that they see the same folder as the client
+            folder.put(MARK, b"Safe to delete: the input is then read again.\n")
+        share_to_read = len(set(numbers) - self.done) / max(1, len(self.spans))
         with stage("statistics", round((source.n_bytes or 0) * share_to_read)):
             try:
-                statistics = self._reduce(scheduler, numbers, done)
+                statistics = self._reduce(scheduler, numbers, self.done)
             except LostCheckpointError:  # trust none: each task then looks before it reads
                 statistics = self._reduce(scheduler, numbers, set())
-        folder.for_each(folder.delete, set(filter(OURS.fullmatch, folder.names())) - set(self._names))
+        self.done.update(numbers)
         return statistics
 
     def _reduce(self, scheduler: Scheduler, numbers: Sequence[int], done: set[int]) -> ClassStatistics:
@@ -86,12 +89,6 @@ class CheckpointedPass:
 
         plan = replace(self.planned.plan, spans=[self.planned.plan.spans[number] for number in numbers])
         return reduce_plan(scheduler, plan, self._reduction, "statistics", around)
-
-
-def _mark(folder: Folder) -> None:
-    """Leave a sign by which workers know that they see the same folder as the client."""
-    if folder.get(MARK) is None:
-        folder.put(MARK, b"Safe to delete: the input is then read again.\n")
 
 
 def _load_or_make(

@@ -6,16 +6,17 @@ import sys
 import time
 import uuid
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 import dask
-import dask.local
 import dask.threaded
 from dask.base import get_scheduler
+from dask.local import get_sync
+from dask.optimization import cull
 from dask.system import CPU_COUNT
 from dask.task_spec import DataNode, GraphNode, Task
 from dask.tokenize import normalize_token
@@ -27,7 +28,7 @@ from dask_lda.engine.fusing import bundle, fuse_into, must_stay_whole, with_depe
 from dask_lda.engine.progress import progress_bar
 from dask_lda.engine.threads import one_blas_thread, stoppable_pool
 from dask_lda.errors import TransientError
-from dask_lda.sources.base import Plan, Source
+from dask_lda.sources.base import Plan, Source, ahead
 
 logger = logging.getLogger(__name__)
 
@@ -65,7 +66,7 @@ class Scheduler:
         """With `local`, stay in this process even if there is a cluster."""
         get = get_scheduler() if "distributed" in sys.modules or dask.config.get("scheduler", None) else None
         threads = dask.config.get("num_workers", None) or CPU_COUNT
-        if get is dask.local.get_sync:
+        if get is get_sync:
             return cls(1, get)
         if local or get is None or get is dask.threaded.get:
             return cls(threads)
@@ -115,42 +116,48 @@ class Scheduler:
 
     def stream(
         self, layer: Mapping[Key, Task], dependencies: Sequence[object], title: str, n_bytes: float = math.inf
-    ) -> Iterator[Any]:
-        """The result of each task in turn, computed in waves so that memory does not grow with their number.
-
-        Nothing is computed twice: what a later wave needs too, such as a mean, is held until then.
-        Threads wait for each other at the end of a wave, so each takes several results of few `n_bytes`.
-        """
-        size = self.threads * next((n for n in (8, 4, 2) if n * n_bytes <= WAVE_BYTES), 1)
+    ) -> Generator[Any, None, None]:
+        """The result of each task in turn. Memory does not grow with their number. Close it when done."""
         keys = list(layer)
         graph = self._whole_graph(dict(layer), dependencies, keys, keys)
+        with progress_bar(title, len(keys)) as advance:
+            for value in self._in_turn(graph, keys, n_bytes):
+                yield value
+                if advance is not None:
+                    advance(1)
+
+    def _in_turn(self, graph: Graph, keys: list[Key], n_bytes: float) -> Iterator[Any]:
+        """In waves. Nothing is computed twice: what a later wave needs too, such as a mean, is held."""
         held: dict[Key, Any] = {}  # data nodes or futures
         if self.client is not None and must_stay_whole(graph):
             held, graph = dict(zip(keys, self._on_cluster(graph, (), keys), strict=True)), {}
         waiting = as_tasks(graph)
         users = Counter(key for node in waiting.values() for key in node.dependencies)
-        with progress_bar(title, len(keys)) as advance:
-            for start in range(0, len(keys), size):
-                wave = keys[start : start + size]
-                needed, part = list(wave), {}
-                for key in needed:  # grows as it goes
-                    if key in waiting:
-                        part[key] = waiting.pop(key)
-                        users.subtract(part[key].dependencies)
-                        needed += part[key].dependencies
-                    elif key in held:
-                        part[key] = held.pop(key)
-                later = [key for key in part if users[key] > 0]
-                if self.client is None:
-                    values = self._here(part, [*wave, *later], len(wave))
-                    values[len(wave) :] = map(DataNode, later, values[len(wave) :])
-                else:
-                    values = self._on_cluster(part, wave, later)
-                held |= zip(later, values[len(wave) :], strict=True)
-                for value in values[: len(wave)]:
-                    yield value
-                    if advance is not None:
-                        advance(1)
+        shared = (waiting.get(key) for key, count in users.items() if count > 1)
+        if self.get is None and len(keys) > self.threads and all(isinstance(n, DataNode) for n in shared):
+            with one_blas_thread:  # they need no waves, so the threads go on while the caller writes
+                yield from ahead(lambda key: get_sync(cull(waiting, [key])[0], key), keys, self.threads + 1)
+            return
+        # Threads wait for each other at the end of a wave, so each takes several results of few bytes.
+        size = self.threads * next((n for n in (8, 4, 2) if n * n_bytes <= WAVE_BYTES), 1)
+        for start in range(0, len(keys), size):
+            wave = keys[start : start + size]
+            needed, part = list(wave), {}
+            for key in needed:  # grows as it goes
+                if key in waiting:
+                    part[key] = waiting.pop(key)
+                    users.subtract(part[key].dependencies)
+                    needed += part[key].dependencies
+                elif key in held:
+                    part[key] = held.pop(key)
+            later = [key for key in part if users[key] > 0]
+            if self.client is None:
+                values = self._here(part, [*wave, *later], len(wave))
+                values[len(wave) :] = map(DataNode, later, values[len(wave) :])
+            else:
+                values = self._on_cluster(part, wave, later)
+            held |= zip(later, values[len(wave) :], strict=True)
+            yield from values[: len(wave)]
 
     def _whole_graph(
         self,

@@ -272,10 +272,8 @@ class Model(Fitted):
         It divides the class scores, so the likeliest class stays. This takes one pass.
         """
         self.require_fitted()
-        source, calibrate = (
-            self.open_labelled(X, y, sample_weight),
-            Calibrate(self.class_scores(), self.classes_),
-        )
+        source = self.open_labelled(X, y, sample_weight)
+        calibrate = Calibrate(self.class_scores(), self.classes_)
         totals = reduce_source(source, calibrate, "calibration", 16 * calibrate.scores.working_width)
         return self._amend(temperature=calibrate.temperature(totals))
 

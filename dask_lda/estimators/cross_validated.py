@@ -169,10 +169,8 @@ class LinearDiscriminantAnalysisCV(LinearDiscriminantAnalysis):
     def _adopt(self, solution: Parts) -> None:
         super()._adopt(solution)
         self.best_index_, self.cv_scores_ = solution["best_index"], solution["cv_scores"]
-        self.component_counts_, self.component_scores_ = (
-            solution["component_counts"],
-            solution["component_scores"],
-        )
+        self.component_counts_ = solution["component_counts"]
+        self.component_scores_ = solution["component_scores"]
         self.best_score_ = float(self.cv_scores_[:, self.best_index_].mean())
 
     def facts(self) -> dict[str, Any]:

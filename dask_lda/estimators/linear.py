@@ -145,10 +145,8 @@ class LinearDiscriminantAnalysis(FisherModel):
     def _with_residual(self, statistics: ClassStatistics, solution: Parts) -> Parts:
         if not (count := self.residual_components):
             return solution
-        scalings, used = (
-            solution["scalings"],
-            np.delete(np.arange(statistics.n_features), solution["dropped"]),
-        )
+        scalings = solution["scalings"]
+        used = np.delete(np.arange(statistics.n_features), solution["dropped"])
         if scalings.shape[1] + count > statistics.n_features:
             raise InputError(
                 f"{scalings.shape[1]} components and {count} residual_components are more than the "

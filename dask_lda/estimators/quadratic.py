@@ -95,11 +95,9 @@ class QuadraticDiscriminantAnalysis(Model):
 
     def _adopt(self, solution: Parts) -> None:
         self.means_ = solution["means"] = self.statistics_.means  # they are part of the model's id
-        self.priors_, self.shrinkage_, self.pooling_ = (
-            solution["priors"],
-            solution["shrinkages"],
-            solution["poolings"],
-        )
+        self.priors_ = solution["priors"]
+        self.shrinkage_ = solution["shrinkages"]
+        self.pooling_ = solution["poolings"]
         self._scores = (DiagonalScores if self._is_diagonal else QuadraticScores)(
             solution["whitenings"], solution["offsets"], self.means_, self.statistics_.mean
         )

@@ -106,10 +106,8 @@ def _of_rows(plan: JobPlan, model: Model, rows: StageInput) -> Facts:
     if plan.accuracy_on == LEFT_OUT:
         evaluation = model.evaluate(rows.source, leave_one_out=True)
     else:
-        evaluate, width = (
-            Evaluate(CountPredictions(rules, model.classes_)),
-            max(r.working_width for r in rules),
-        )
+        evaluate = Evaluate(CountPredictions(rules, model.classes_))
+        width = max(r.working_width for r in rules)
         evaluation = reduce_source(model.open_labelled(rows.source, None), evaluate, "scoring", width)
         require_scored(evaluation.counts, model.classes_)
     facts = evaluation.facts() | _tables(evaluation)

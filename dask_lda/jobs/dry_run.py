@@ -10,11 +10,9 @@ from dask_lda.engine.apply import plan_results
 from dask_lda.engine.reduce import plan_reduction
 from dask_lda.engine.scheduling import Pass
 from dask_lda.estimators.base import Model
-from dask_lda.jobs.planning import JobPlan, StageInput, planned
-from dask_lda.jobs.runs import (
-    OUTPUTS,
-    Run,
-)
+from dask_lda.jobs.new_rows import groups_to_screen
+from dask_lda.jobs.planning import STAGE_SPANS, JobPlan, StageInput, planned
+from dask_lda.jobs.runs import OUTPUTS, Run
 from dask_lda.outputs.contents import Contents
 from dask_lda.outputs.parquet import count_parts
 from dask_lda.outputs.slabs import slabs_of
@@ -40,6 +38,10 @@ def _describe_job(plan: JobPlan) -> dict[str, Any]:
     if plan.evaluation is not None:
         stages["evaluate"] = _describe_evaluation(plan, plan.evaluation, model)
     if (rows := plan.projection) is not None:
+        if not is_finished and (n_spans := sum(map(len, groups_to_screen(plan)))):
+            screening = plan_reduction(rows.source, plan.estimator.summarise(rows.source), size=STAGE_SPANS)
+            n_bytes = rows.source.n_bytes and rows.source.n_bytes * n_spans // screening.n_tasks
+            stages["check"] = _describe(screening, 0, n_spans) | {"bytes_to_read": n_bytes}
         if model is None:  # a new one changes every chunk; its results may be as wide as the features
             row_bytes = rows.source.n_features * rows.source.dtype.itemsize
             stages["project"] = _describe(plan_results(rows.source, row_bytes), False)
@@ -62,7 +64,7 @@ def _describe_fit(plan: JobPlan, rows: StageInput, is_known: bool) -> dict[str, 
     source, reduction = rows.source, plan.estimator.summarise(rows.source)
     if plan.checkpoints is None:
         return _describe(plan_reduction(source, reduction), is_known, n_passes=plan.estimator.passes)
-    return _describe(plan.statistics.planned, is_known or sum(plan.statistics.done()))
+    return _describe(plan.statistics.planned, is_known or len(plan.statistics.done))
 
 
 def _describe_evaluation(plan: JobPlan, rows: StageInput, model: Model | None) -> dict[str, Any]:

@@ -54,8 +54,8 @@ def of_new_rows(plan: JobPlan, model: Model, rows: StageInput, last: Facts) -> F
 
     new, *groups = _groups(plan, fitted, last) or [()]
     facts[APART] = [_under(before, plan.statistics.of_spans(group)) for group in groups]
-    if "max_drift" in plan.job.limits and before is not None and plan.projection is not None:
-        facts[APART] += _screened(before, plan.projection, _groups(plan, projected, last))
+    if before is not None and plan.projection is not None:
+        facts[APART] += _screened(before, plan.projection, groups_to_screen(plan))
     if not new:
         return facts | {"new_rows": 0}
     # Rows that are appended to an array share a span with old ones, which would dilute their drift.
@@ -65,6 +65,13 @@ def of_new_rows(plan: JobPlan, model: Model, rows: StageInput, last: Facts) -> F
         return facts | _under(before, whole, without=before.statistics_)
     is_all = len(new) == len(plan.statistics.spans)
     return facts | _under(before, whole if is_all else plan.statistics.of_spans(new))
+
+
+def groups_to_screen(plan: JobPlan) -> list[tuple[int, ...]]:
+    """The numbers of the spans of the projection that `max_drift` reads, in groups."""
+    if "max_drift" not in plan.job.limits or plan.last is None or (rows := plan.projection) is None:
+        return []
+    return _groups(plan, _marks("project", rows.spans, rows.plan), plan.last.facts())
 
 
 def note_stopped(plan: JobPlan, facts: Facts) -> None:
@@ -149,8 +156,8 @@ class SummariseAsPredicted:
 def _screened(model: Model, rows: StageInput, groups: Sequence[Sequence[int]]) -> Iterator[Facts]:
     """The rows that are to be projected may have no labels yet, and then the fit never sees them."""
     source, fitted = rows.source, model.statistics_
-    if (source.n_features, source.feature_names) != (fitted.n_features, fitted.feature_names):
-        return  # the fit's own new rows then fail the check
+    if not groups or (source.n_features, source.feature_names) != (fitted.n_features, fitted.feature_names):
+        return  # with other features, the fit's own new rows fail the check
     summarise = replace(model.summarise(source), quick_rows=0)  # float64 never reads a span twice
     reduction = SummariseAsPredicted(Prediction(model.class_scores(), model.classes_, False), summarise)
     planned = plan_reduction(source, reduction, size=STAGE_SPANS)

@@ -65,9 +65,10 @@ class Field:
     def _as_arrow(self, values: Array) -> pa.Array:
         missing = values == self.attrs["missing_label"] if "missing_label" in self.attrs else None
         values = as_text(values) if values.dtype.kind in "ST" else values
+        has_nulls = values.dtype.kind != "f" or bool(np.isnan(values).any())  # Arrow is slower to look
         try:
             return pa.array(
-                values, pa.string() if values.dtype.kind == "O" else None, missing, from_pandas=True
+                values, pa.string() if values.dtype.kind == "O" else None, missing, from_pandas=has_nulls
             )
         except (pa.ArrowException, TypeError):  # such as the dates of an unusual calendar
             return pa.array(values.astype(str), mask=missing)

@@ -2,6 +2,8 @@
 
 import itertools
 from collections.abc import Iterable, Sequence
+from contextlib import closing
+from functools import partial
 from typing import Any, BinaryIO
 
 import pyarrow as pa
@@ -64,11 +66,9 @@ def to_table(
     scheduler = contents.scheduler()
     with contents.timed():
         slabs = slabs_of(contents, vectors)
-        tables = scheduler.stream(slabs.tasks, slabs.lazy, "writing", slabs.n_bytes)
-        if kind == "csv":
-            file.publish(lambda stream: _write_csv(stream, tables))
-        else:
-            file.publish(lambda stream: write_parquet(stream, tables, slabs.about, slabs.measures))
+        parquet = partial(write_parquet, about=slabs.about, measures=slabs.measures)
+        with closing(scheduler.stream(slabs.tasks, slabs.lazy, "writing", slabs.n_bytes)) as tables:
+            file.publish(lambda stream: (_write_csv if kind == "csv" else parquet)(stream, tables))
 
 
 class ParquetFile(OwnFile):

@@ -67,10 +67,8 @@ def survey(
     """In one pass, a sample of the results of `views`, and an evaluation of each rule in `judged`."""
     sampling = SamplePoints(size, SEED, _n_values(views), views)
     together = Together([sampling, *(Evaluate(CountPredictions([rule], classes)) for rule in judged)])
-    title, width = (
-        "scoring" if judged else "sampling",
-        max((rule.working_width for rule in judged), default=0),
-    )
+    title = "scoring" if judged else "sampling"
+    width = max((rule.working_width for rule in judged), default=0)
     candidates, *evaluations = reduce_source(source.numbered(), together, title, width)
     if judged:
         require_scored(evaluations[0].counts, classes)

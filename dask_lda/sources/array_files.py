@@ -73,7 +73,7 @@ def _opened(file: StoredFile, kind: str, name: str | None = None) -> Iterator[Fi
 @contextmanager
 def _reading(file: StoredFile, kind: str, name: str) -> Iterator[Read]:
     def read(region: Region) -> Array:
-        values = _decoded(file, kind, lambda: np.asanyarray(contents.arrays[name].read(region)))
+        values: Array = _decoded(file, kind, lambda: np.asanyarray(contents.arrays[name].read(region)))
         return values.astype(values.dtype.newbyteorder("="), copy=False)
 
     with _opened(file, kind, name) as contents:

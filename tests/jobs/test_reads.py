@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose
 from dask_lda import LinearDiscriminantAnalysis, latest_run, load, plan_job, run_job
 from dask_lda.jobs.planning import planned
 from dask_lda.stores import digest
+from dask_lda.sources.base import SpanSize
 from dask_lda.stores.folder import LocalFolder
 from tests.jobs.support import Killed, count_reads, die_after, published, use_short_spans, write_job
 from tests.sources.support import frame_of
@@ -80,6 +81,19 @@ def test_the_plan_tells_what_a_killed_job_has_left(store, data, tmp_path, monkey
     run_job(job)
     assert plan["bytes_to_read"] == reads["X"] * data[0][:50].nbytes
     assert (plan_job(job)["status"], plan_job(job)["bytes_to_read"]) == ("unchanged", 0)
+
+
+def test_the_plan_counts_the_rows_that_a_check_reads(store, data, tmp_path, monkeypatch):
+    use_short_spans(monkeypatch.setattr, 2)
+    monkeypatch.setattr("dask_lda.jobs.planning.STAGE_SPANS", spans := SpanSize(2**20, most_units=2))
+    for module in ("new_rows", "dry_run"):
+        monkeypatch.setattr(f"dask_lda.jobs.{module}.STAGE_SPANS", spans)
+    run_job(job := write_job(tmp_path, checks={"max_drift": 2}))
+    append_rows(store, data[0][:100], data[1][:100])
+    plan, reads = plan_job(job), count_reads(monkeypatch)
+    run_job(job)
+    assert plan["check"]["bytes_to_read"] == data[0][:100].nbytes
+    assert plan["bytes_to_read"] == reads["X"] * data[0][:50].nbytes
 
 
 def test_the_plan_for_a_person(store, tmp_path):

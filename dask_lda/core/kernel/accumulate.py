@@ -135,7 +135,7 @@ class Accumulator:
         block.require_finite()
         self._held_blocks.append(block)
         self._held_values += block.features.size  # of a sparse block, those that are stored
-        n_classes = len(self._finished[0].classes) if self._finished else 0
+        n_classes = len(self._finished[0].classes if self._finished else factorize(block.labels)[0])
         size = self._n_features * (4 * n_classes if self._settings.is_diagonal else self._n_features)
         if self._held_values >= max(LEAST_HELD_VALUES, size):
             self._reduce_held()
@@ -157,10 +157,8 @@ class Accumulator:
         classes, codes = factorize(block.labels)
         require_discrete(classes)
         require_room_for_classes(len(classes), n_features, settings.per_class and not settings.is_diagonal)
-        rows, counts = (
-            CodedRows(block.features, codes, block.weights),
-            np.bincount(codes, block.weights) * 1.0,
-        )
+        rows = CodedRows(block.features, codes, block.weights)
+        counts = np.bincount(codes, block.weights) * 1.0
         if settings.is_diagonal:
             means, scatter = anchored.squares_by_class(rows, counts)
         else:

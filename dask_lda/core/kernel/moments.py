@@ -44,10 +44,8 @@ class Moments:
         everyone = slice(None) if len(slots) == len(self.classes) else slots
         multiply = self.multiplier.products_by_class if self.per_class else self.multiplier.products
         sums, products = multiply(rows, self.centres[everyone])
-        counts, squares = (
-            np.bincount(rows.codes, rows.weights, len(slots)),
-            np.einsum("...ii->...i", products),
-        )
+        counts = np.bincount(rows.codes, rows.weights, len(slots))
+        squares = np.einsum("...ii->...i", products)
         if not np.isfinite(squares).all():
             raise UnsuitedRowsError("the squares are not finite")
         if not surely and not self.multiplier.is_exact and self._drifts(slots, counts, sums, squares):

@@ -110,17 +110,21 @@ class Multiplier:
         xp = self._xp
         features = tile.features if is_on_gpu(tile.features) else xp.asarray(dense(tile.features))
         codes, product = xp.asarray(tile.codes), self._empty((self.width, self.width), self.dtype)
-        roots = None if tile.weights is None else xp.asarray(np.sqrt(tile.weights), self.dtype)
-        panels = self._residuals(features, codes, centres)
-        for panel in panels if roots is not None else ():
-            panel *= roots[:, None]
-        (own, *further), d = panels, self.n_features
-        xp.matmul(own.T, own, out=product[:d, :d])  # syrk, which unlike SciPy's frees the GIL
+        panels, roots = self._residuals(features, codes, centres), None
+        if tile.weights is not None:
+            roots = xp.asarray(np.sqrt(tile.weights), self.dtype)
+            for panel in panels:
+                panel *= roots[:, None]
+        sums = self._class_sums(panels, codes, len(centres), roots)
+        (own, *further) = panels
+        d = self.n_features
         for columns in further:
             product[d:, :d], product[d:, d:] = columns.T @ own, columns.T @ columns
             product[:d, d:] = product[d:, :d].T
+        # Last, since it drives the tile from the cache. NumPy's syrk, unlike SciPy's, frees the GIL.
+        xp.matmul(own.T, own, out=product[:d, :d])
         self._inspect(len(tile), product.diagonal())
-        return self._class_sums(panels, codes, len(centres), roots), product
+        return sums, product
 
     def _residuals(self, features: Array, codes: Array, centres: Array) -> list[Array]:
         """The features' own; and any further columns, which would slow each step if they lay beside them."""

@@ -142,7 +142,8 @@ class CheckedFloat32(Multiplier):
 
     def _class_sums(self, panels: list[Array], codes: Array, n_classes: int, roots: Array | None) -> Array:
         """A class with many rows is summed in short runs, since a long float32 sum loses the last digits."""
-        if self._has_fractions and self._repeats.max() > self._n_rows * MOST_REPEATS:  # each rounds alike
+        are_repeated = self._repeats.max() > (self._n_rows + len(codes)) * MOST_REPEATS
+        if self._has_fractions and are_repeated:  # each rounds alike
             return super()._class_sums([convert(panel, float) for panel in panels], codes, n_classes, roots)
         is_long = np.bincount(codes, minlength=n_classes) > SUMMED_ROWS
         if not is_long.any():

@@ -68,10 +68,8 @@ class FoldModels:
         lengths = column_squares(self.directions.T).reshape(n_settings, n_directions, 1)
         reach = np.sqrt((self.class_points**2 @ lengths).max())
         largest_offset = np.abs(offsets[:, self.log_priors > -1e30]).max()
-        predictions, right = (
-            np.empty((n_settings, len(block)), np.intp),
-            np.empty((n_settings, len(counts), len(block)), bool),
-        )
+        predictions = np.empty((n_settings, len(block)), np.intp)
+        right = np.empty((n_settings, len(counts), len(block)), bool)
 
         # All rows are judged in float32, and the close calls again in float64.
         pending = np.arange(len(block))
@@ -97,10 +95,8 @@ def _judge(rows: Array, truth: Array, directions: Array, *rules: Array) -> tuple
     n_settings = len(rules[0])
     scores = np.ones((n_settings, rules[-1].shape[2], len(rows)), rows.dtype)
     scores[:, 1:] = (directions @ rows.T).reshape(n_settings, -1, len(rows))
-    margins, true_cells = (
-        np.empty((n_settings, len(rules), len(rows)), rows.dtype),
-        truth * len(rows) + np.arange(len(rows)),
-    )
+    margins = np.empty((n_settings, len(rules), len(rows)), rows.dtype)
+    true_cells = truth * len(rows) + np.arange(len(rows))
     for column, rule in enumerate(rules[:-1]):
         by_class = rule @ scores[:, : rule.shape[2]]
         own = by_class.reshape(n_settings, -1).take(true_cells, axis=1)
@@ -171,10 +167,8 @@ class ScoreFolds:
     def reduce(self, blocks: Iterable[RowBlock]) -> FoldScores:
         n_settings, n_classes, _ = self.models[0].class_points.shape
         right = np.zeros((len(self.models), n_settings, len(self.component_counts)))
-        totals, confusions = (
-            np.zeros(len(self.models)),
-            scipy.sparse.csr_array((n_settings * n_classes, n_classes)),
-        )
+        totals = np.zeros(len(self.models))
+        confusions = scipy.sparse.csr_array((n_settings * n_classes, n_classes))
         for block in filter(len, blocks):
             for fold, rows in split_by(block, self.assignment.of_rows(block)):
                 if fold == NEVER_HELD_OUT:

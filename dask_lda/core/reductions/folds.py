@@ -151,10 +151,8 @@ class SummariseFolds:
                 held_out = (
                     groups != NEVER_HELD_OUT if groups.dtype.kind in "if" else np.ones(len(groups), bool)
                 )
-                folds, n_folds = (
-                    np.where(held_out, np.cumsum(held_out) - 1, NEVER_HELD_OUT),
-                    int(held_out.sum()),
-                )
+                folds = np.where(held_out, np.cumsum(held_out) - 1, NEVER_HELD_OUT)
+                n_folds = int(held_out.sum())
             else:
                 n_folds = assignment.n_folds
                 folds = _balance([found.parts[group].total_weight for group in groups], n_folds)

@@ -23,11 +23,9 @@ class ClassRuns:
     n_rows: int
 
     def folds_of(self, labels: Array, positions: Array) -> Array:
-        codes, (n_classes, n_cuts), stride = (
-            positions_in(self.classes, labels),
-            self.cuts.shape,
-            self.n_rows + 1,
-        )
+        codes = positions_in(self.classes, labels)
+        (n_classes, n_cuts) = self.cuts.shape
+        stride = self.n_rows + 1
         keys = (self.cuts + stride * np.arange(n_classes)[:, None]).ravel()
         folds: Array = np.searchsorted(keys, codes * stride + positions, "right") - codes * n_cuts
         return folds
@@ -86,10 +84,8 @@ class CountCells:
         distinct, slots = factorize(stretches * len(cells.classes) + cells.codes)  # dense, so quick to count
         firsts = np.full(len(distinct), self.n_rows)
         np.minimum.at(firsts, slots, cells.firsts)
-        codes, counts = (
-            distinct % max(1, len(cells.classes)),
-            np.bincount(slots, cells.counts).astype(np.intp),
-        )
+        codes = distinct % max(1, len(cells.classes))
+        counts = np.bincount(slots, cells.counts).astype(np.intp)
         order = np.argsort(codes.astype(np.min_scalar_type(len(cells.classes))), kind="stable")
         return Cells(cells.classes, codes[order], firsts[order], counts[order])
 

@@ -27,6 +27,11 @@ class NotFiniteError(Exception):
     pass
 
 
+def _require_finite(*arrays: Array) -> None:
+    if not all(np.isfinite(each).all() for each in arrays if each.dtype.kind == "f"):
+        raise NotFiniteError
+
+
 class Rule(ABC):
     """A function of each row alone: `shape` values of type `dtype`, or `fill` if a feature is missing."""
 
@@ -36,15 +41,12 @@ class Rule(ABC):
     working_width: int  # the most values that one row needs on the way
     sparse_width: int = 0  # the same for a sparse row; 0 if the rule takes only dense ones
     part_of: "Rule | None" = None  # if given, this rule takes that one's results, and not features
-    # Whether `watching` raises `NotFiniteError` for NaN and infinity, sooner than a search would.
-    is_watchful: bool = False
+    # If given, NaN and infinity in all but these features show in the results, which are far fewer to search.
+    unwatched: Array | None = None
 
     @abstractmethod
     def __call__(self, features: Array) -> Array:
         """The results for a finite tile."""
-
-    def watching(self, features: Array) -> Array:
-        return self(features)
 
     def apply(self, block: RowBlock, allow_missing: bool = False) -> Array:
         results = np.empty((len(block), *self.shape), self.dtype)
@@ -61,9 +63,10 @@ class Rule(ABC):
             len(block), min(most_rows, max(LEAST_TILE_ROWS, TILE_VALUES // self.working_width))
         ):
             features = widen_halves(dense(block.features[tile]))
-            if self.is_watchful:
+            if self.unwatched is not None:
                 with suppress(NotFiniteError), np.errstate(invalid="ignore"):
-                    results[tile] = self.watching(features)
+                    results[tile] = found = self(features)
+                    _require_finite(found, features[:, self.unwatched])
                     continue
             incomplete = block.take(tile).incomplete_rows(allow_missing)
             if incomplete is None:
@@ -89,16 +92,9 @@ class Affine(Rule):
         if centre is not None and self.dtype != centre.dtype:
             offsets = offsets + (self.centre - centre) @ matrix
         self.offsets = np.asarray(offsets, dtype)
-        if 4 * matrix.shape[1] <= len(matrix):
-            self._unused = np.flatnonzero(~self.matrix.any(axis=1))
-            self.is_watchful = 16 * len(self._unused) <= len(matrix)
-
-    def watching(self, features: Array) -> Array:
-        """NaN and infinity reach the results, which are far fewer, from all features that are used."""
-        results = self(features)
-        if not (np.isfinite(results).all() and np.isfinite(features[:, self._unused]).all()):
-            raise NotFiniteError
-        return results
+        if 0 < 4 * matrix.shape[1] <= len(matrix):
+            unused = np.flatnonzero(~self.matrix.any(axis=1))
+            self.unwatched = unused if 16 * len(unused) <= len(matrix) else None
 
     @functools.cached_property
     def screen(self) -> Screen | None:
@@ -196,12 +192,7 @@ class Chain(Rule):
     def __init__(self, *rules: Rule, dtype: DTypeLike = np.float64) -> None:
         self._rules, self.shape, self.dtype = rules, rules[-1].shape, np.dtype(dtype)
         self.working_width = max(rule.working_width for rule in rules)
-        self.sparse_width, self.is_watchful = rules[0].sparse_width, rules[0].is_watchful
-
-    def watching(self, features: Array) -> Array:
-        return functools.reduce(
-            lambda rows, rule: rule(rows), self._rules[1:], self._rules[0].watching(features)
-        )
+        self.sparse_width, self.unwatched = rules[0].sparse_width, rules[0].unwatched
 
     def __call__(self, features: Array) -> Array:
         for rule in self._rules:
@@ -225,7 +216,8 @@ class Prediction(Rule):
             if self._screened
             else scores.working_width
         )
-        self.sparse_width, self.is_watchful = scores.sparse_width, self._screened
+        self.sparse_width = scores.sparse_width
+        self.unwatched = np.empty(0, np.intp) if self._screened else None  # `choose` raises for them
 
     def __call__(self, features: Array) -> Array:
         labels: Array = self.labels[self.choose(features)]
@@ -242,8 +234,7 @@ class Prediction(Rule):
             best, doubtful = scores.screen.best(features)
         unsettled = np.flatnonzero(doubtful)
         for tile in tiles(len(unsettled), LEAST_TILE_ROWS):
-            if not np.isfinite(rows := features[unsettled[tile]]).all():
-                raise NotFiniteError
+            _require_finite(rows := features[unsettled[tile]])
             best[unsettled[tile]] = scores(rows).argmax(axis=1)
         return best
 

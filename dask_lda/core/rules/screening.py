@@ -55,10 +55,8 @@ class Screen:
         )
         offsets = self._offsets[1]
         if not doubt.mean() < SMALL_DOUBT:
-            rows, offsets = (
-                np.subtract(features, self._centre, out=recycled(rows.shape, np.float32)),
-                self._offsets[0],
-            )
+            rows = np.subtract(features, self._centre, out=recycled(rows.shape, np.float32))
+            offsets = self._offsets[0]
         best = np.zeros(len(rows), np.intp)
         first, second = np.full((2, len(rows)), -np.inf, np.float32)
         for classes, matrix in self._parts:

@@ -162,10 +162,8 @@ class _Trial:
     ) -> None:
         statistics, scale = varying.statistics, _within_scale(varying)
         seen, mean = statistics.counts > 0, statistics.mean
-        self._shares, self._n_rows = (
-            statistics.counts[seen] / statistics.total_weight,
-            statistics.effective_rows,
-        )
+        self._shares = statistics.counts[seen] / statistics.total_weight
+        self._n_rows = statistics.effective_rows
         self._spare_rows = max(1, statistics.spare_rows - len(scale) * (correlation is not None))
         self._n_axes, self._n_strong = len(variances), int((~is_weak).sum())
 

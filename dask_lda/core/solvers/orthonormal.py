@@ -90,10 +90,8 @@ def trace_ratio_directions(used: Directions, within: RegularisedScatter, between
     ratio, leading = 0.0, (max(0, rank - count), rank - 1)
     for _ in range(MOST_ITERATIONS):
         vectors = scipy.linalg.eigh(small_between - ratio * small_within, subset_by_index=leading)[1][:, ::-1]
-        before, ratio = (
-            ratio,
-            np.vdot(vectors, small_between @ vectors) / np.vdot(vectors, small_within @ vectors),
-        )
+        before = ratio
+        ratio = np.vdot(vectors, small_between @ vectors) / np.vdot(vectors, small_within @ vectors)
         if ratio <= before * (1 + 1e-14):
             break
     directions: Array = basis @ vectors

@@ -91,10 +91,8 @@ def _solve_diagonal(
     statistics: ClassStatistics, used: Directions, priors: Array, pooled_divisor: float, options: SolveOptions
 ) -> Gaussians:
     own, rank, n_features = used.statistics.class_scatters, len(used.columns), statistics.n_features
-    divisors, poolings = (
-        np.maximum(0, statistics.counts - options.unbiased),
-        np.full(len(own), options.pooling or 0.0),
-    )
+    divisors = np.maximum(0, statistics.counts - options.unbiased)
+    poolings = np.full(len(own), options.pooling or 0.0)
     noise = np.outer(statistics.counts / statistics.total_weight, used.stored_noise)
     is_unfit = (poolings == 0) & ((divisors == 0) | ((own <= noise).any(axis=1) & (not options.reg_param)))
     poolings[is_unfit] = _borrowed(rank, pooled_divisor * statistics.effective_rows / statistics.total_weight)

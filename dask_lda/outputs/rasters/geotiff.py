@@ -98,10 +98,8 @@ def _georeference(raster: Raster, y: str, x: str) -> dict[str, Any]:
         found = affine(width, 0, left, 0, height, top)
         transform = transform if transform.almost_equals(found, 1e-7 * abs(width)) else found
     for point in points or ():  # the coordinates then count the pixels of the whole image
-        point.col, point.row = (
-            (point.col - transform.c) / transform.a,
-            (point.row - transform.f) / transform.e,
-        )
+        point.col = (point.col - transform.c) / transform.a
+        point.row = (point.row - transform.f) / transform.e
     return {"crs": crs} | ({"gcps": points} if points else {"transform": transform})
 
 

@@ -10,7 +10,7 @@ from dask_lda.sources.grids.shards import InShards
 from dask_lda.sources.grids.zarr_reader import InZarr, ZarrBlocks
 from dask_lda.stores.regions import Grid, Region, enlarged, shape_of, steps_for, with_axes, without_axes
 
-STORED_BLOCK_BYTES = 4 * MiB
+STORED_BLOCK_BYTES = 8 * MiB
 STORED_BLOCK_CHUNKS = 256
 LARGEST_JOINED_BLOCK = 64 * MiB
 SMALLEST_UNIT = MiB
@@ -29,11 +29,9 @@ class Storage:
 
     def __init__(self, features: Sequence[InputArray], axes: tuple[int, ...], itemsize: int) -> None:
         first = features[0]
-        self._axes, self.width, self._samples = (
-            axes,
-            width_of(features, axes),
-            without_axes(first.shape, axes),
-        )
+        self._axes = axes
+        self.width = width_of(features, axes)
+        self._samples = without_axes(first.shape, axes)
         self._sharded = first if isinstance(first, InShards) and 0 not in axes else None
         self._shards: list[Sequence[InputArray]] = (
             [*zip(*(each.inner for each in features), strict=True)]

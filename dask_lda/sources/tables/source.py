@@ -279,10 +279,8 @@ class TableSource(Source):
         if not len(self.kept):
             return {}
         spans = self._spans(SpanSize(BATCH_MEMORY, most_rows=COORDINATE_ROWS))
-        sizes, read = (
-            tuple(sum(run.n_rows for run in runs) for runs in spans),
-            f"read-kept-{uuid.uuid4().hex}",
-        )
+        sizes = tuple(sum(run.n_rows for run in runs) for runs in spans)
+        read = f"read-kept-{uuid.uuid4().hex}"
         shared: SharedTasks = {}
         keys = [(read, i) for i in range(len(spans))]
         for key, runs in zip(keys, spans, strict=True):
