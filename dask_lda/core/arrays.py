@@ -68,15 +68,6 @@ def less_centres(rows: Array, codes: Array, centres: Array) -> Array:
     return own
 
 
-def membership(codes: Array, n_classes: int, weights: Array | None, dtype: DTypeLike) -> Any:
-    """(K, n) each row's weight, in the row of its class."""
-    n_rows = len(codes)
-    weights = np.ones(n_rows, dtype) if weights is None else weights
-    if n_rows * n_classes <= 2**12:  # building a sparse matrix would take longer
-        return (codes == np.arange(n_classes)[:, None]) * weights
-    return scipy.sparse.csc_array((weights, codes, np.arange(n_rows + 1)), shape=(n_classes, n_rows))
-
-
 def sum_by_class(values: Array, codes: Array, n_classes: int, weights: Array | None = None) -> Array:
     """Weighted sums of the rows of each class, as one sparse product."""
     if is_on_gpu(values):
@@ -84,7 +75,16 @@ def sum_by_class(values: Array, codes: Array, n_classes: int, weights: Array | N
         scattered: Array = xp.zeros((n_classes, values.shape[1]), values.dtype)
         xp.add.at(scattered, codes, values if weights is None else values * weights[:, None])
         return scattered
-    sums: Array = membership(codes, n_classes, weights, values.dtype) @ values
+    n_rows = len(codes)
+    weights = np.ones(n_rows, values.dtype) if weights is None else weights
+    # Building a sparse matrix would take longer than either of these.
+    if n_rows * n_classes <= 2**12:
+        membership = (codes == np.arange(n_classes)[:, None]) * weights
+    elif values.shape[1] == 1:
+        return np.bincount(codes, values[:, 0] * weights, n_classes)[:, None].astype(values.dtype)
+    else:
+        membership = scipy.sparse.csc_array((weights, codes, np.arange(n_rows + 1)), (n_classes, n_rows))
+    sums: Array = membership @ values
     return sums
 
 

@@ -80,11 +80,10 @@ def positions_in(classes: Array, labels: Array) -> Array:
 
 
 def as_text(labels: Array) -> Array:
-    return (
-        np.char.decode(labels, "utf-8", "backslashreplace")
-        if labels.dtype.kind == "S"
-        else labels.astype(str)
-    )
+    if labels.dtype.kind == "O" and isinstance(next(labels.flat, None), bytes):
+        return np.array([*map(_text_of, labels.flat)]).reshape(labels.shape)
+    is_bytes = labels.dtype.kind == "S"
+    return np.char.decode(labels, "utf-8", "backslashreplace") if is_bytes else labels.astype(str)
 
 
 def listed(labels: Array) -> list[Any]:

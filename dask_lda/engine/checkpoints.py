@@ -69,8 +69,7 @@ class CheckpointedPass:
         """The statistics of some spans, of which only those without a checkpoint are read."""
         source, folder = self.planned.source, self._folder
         scheduler = self.planned.within_memory(Scheduler.current(source.is_local or not folder.is_shared))
-        if folder.get(MARK) is None:  # by which workers know that they see the same folder as the client
-            folder.put(MARK, b"Safe to delete: the input is then read again.\n")
+        _mark(folder)
         share_to_read = len(set(numbers) - self.done) / max(1, len(self.spans))
         with stage("statistics", round((source.n_bytes or 0) * share_to_read)):
             try:
@@ -89,6 +88,12 @@ class CheckpointedPass:
 
         plan = replace(self.planned.plan, spans=[self.planned.plan.spans[number] for number in numbers])
         return reduce_plan(scheduler, plan, self._reduction, "statistics", around)
+
+
+def _mark(folder: Folder) -> None:
+    """Leave a sign by which workers know that they see the same folder as the client."""
+    if folder.get(MARK) is None:
+        folder.put(MARK, b"Safe to delete: the input is then read again.\n")
 
 
 def _load_or_make(

@@ -19,6 +19,7 @@ from dask_lda.core.solvers.regularise import regularise
 from dask_lda.core.statistics import ClassStatistics
 from dask_lda.estimators.base import CLASS_RESULTS, Model, result_dtype
 from dask_lda.sources.base import Source
+from dask_lda.sources.opening import reusable
 from dask_lda.stores.parts import Parts
 
 
@@ -163,5 +164,5 @@ class FisherModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
         return distances
 
     def fit_transform(self, X: Any, y: Any = None, **fit_options: Any) -> Any:
-        fitted: Self = self.fit(X, y, **fit_options)
+        fitted: Self = self.fit(X := reusable(X), y, **fit_options)
         return fitted.transform(X)

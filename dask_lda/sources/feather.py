@@ -24,9 +24,14 @@ class Batches(FilePiece):
             stream.seek(0)
             options = pa.ipc.IpcReadOptions(included_fields=fields or [narrow], use_threads=False)
             reader = open_reader(stream, options=options)
-            for batch in coalesced(map(reader.get_batch, self.place) if self.place else reader, batch_rows):
-                batch.validate()
+            batches = map(_valid, map(reader.get_batch, self.place) if self.place else reader)
+            for batch in coalesced(batches, reader.schema.names):
                 yield from (batch.slice(start, batch_rows) for start in range(0, len(batch), batch_rows))
+
+
+def _valid(batch: pa.RecordBatch) -> pa.RecordBatch:
+    batch.validate()
+    return batch
 
 
 def batches_in(file: StoredFile) -> tuple[pa.Schema, list[Batches]]:

@@ -1,5 +1,7 @@
 """From whatever the user passed to a `Source`."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from dask_lda import compat
@@ -11,6 +13,17 @@ from dask_lda.sources.finding import find_groups, stores_at
 from dask_lda.sources.grids.choosing import chooses_rows
 from dask_lda.sources.groups import open_groups
 from dask_lda.sources.location import LOCATIONS, Input, is_arrow_source, paths_in
+
+
+def reusable(features: object) -> object:
+    """For a call that opens its input twice."""
+    if isinstance(features, Input):
+        return replace(features, location=reusable(features.location))
+    if not hasattr(type(features), "read_next_batch"):
+        return features
+    from dask_lda.sources.streams import spooled
+
+    return spooled(features)
 
 
 def open_source(features: object, request: Request) -> Source:

@@ -5,6 +5,7 @@ import csv
 import datetime
 import itertools
 import re
+import uuid
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -92,7 +93,12 @@ class Condition:
 
 
 def _as_types(values: tuple[Any, ...], kind: pa.DataType) -> tuple[Any, ...]:
-    if values and len({*map(type, values)}) == 1 and not pa.types.is_timestamp(kind):
+    if (
+        values
+        and len({*map(type, values)}) == 1
+        and not pa.types.is_timestamp(kind)
+        and kind != pa.binary(16)
+    ):
         _as_type(values[0], kind)  # what it refuses of one, it refuses of all
         with suppress(OverflowError):
             return tuple(pa.array(values).cast(kind).to_pylist())
@@ -102,6 +108,8 @@ def _as_types(values: tuple[Any, ...], kind: pa.DataType) -> tuple[Any, ...]:
 def _as_type(value: Any, kind: pa.DataType) -> Any:
     if value is None:
         return None
+    if kind == pa.binary(16) and isinstance(value, str | uuid.UUID):
+        return uuid.UUID(str(value)).bytes
     if pa.types.is_timestamp(kind) and isinstance(value, str | datetime.date | np.datetime64):
         value = pd.Timestamp(value)
         value = value if value.tz else value.tz_localize(kind.tz)

@@ -21,7 +21,6 @@ from dask_lda.sources.tables.pieces import (
     InputTable,
     Piece,
     Scanned,
-    batch_rows,
     coalesced,
     column_types,
     index_columns,
@@ -137,16 +136,16 @@ class Flow(Piece):
 
     n_rows, n_bytes, is_settled = None, BATCH_BYTES, False
 
-    def __init__(self, name: str, batches: Iterable[pa.RecordBatch]) -> None:
+    def __init__(self, name: str, batches: Iterable[pa.RecordBatch], columns: Sequence[str]) -> None:
         self.file, (self._head, self._unread) = name, _first(batches, name)
-        self._is_spent = False
+        self._columns, self._is_spent = columns, False
 
     def batches(self, columns: Sequence[str], row_bytes: int) -> Iterator[pa.Table]:
-        """All the columns that it was started with."""
+        """With at least the columns that it was started for."""
         if self._is_spent:
             raise InputError(f"{self.file} was read already. {ONLY_ONCE}")
         self._is_spent = True
-        return coalesced(self._unread, batch_rows(row_bytes))
+        return coalesced(self._unread, self._columns)
 
     def first_rows(self, columns: Sequence[str]) -> Iterator[pa.Table]:
         yield self._head.select(columns)
@@ -154,14 +153,14 @@ class Flow(Piece):
     @cached_property
     def _copy(self) -> Sequence[Piece]:
         """In a temporary file, which goes when its pieces do, and holds one dictionary for a column."""
-        found = self._head.schema
+        found = self._head.select(self._columns).schema
         types = [kind.value_type if pa.types.is_dictionary(kind) else kind for kind in found.types]
         schema = pa.schema(zip(found.names, types, strict=True))
         handle, path = tempfile.mkstemp(prefix="dask-lda-", suffix=".arrow")
         try:
             with open(handle, "wb") as stream, pa.ipc.new_file(stream, schema) as writer:
-                for batch in self.batches(schema.names, BATCH_BYTES):
-                    writer.write(batch.cast(schema))
+                for batch in self.batches(schema.names, 1):
+                    writer.write(batch.select(schema.names).cast(schema))
             (file,) = files_at(open_folder(path))
         except BaseException:
             os.remove(path)
@@ -180,7 +179,13 @@ class Query(InputTable):
     scan: Scan
 
     def reading(self, columns: Sequence[str]) -> InputTable:
-        return replace(self, pieces=[Flow(self.name, self.scan([*columns], STREAM_ROWS))])
+        return replace(self, pieces=[Flow(self.name, self.scan([*columns], STREAM_ROWS), columns)])
+
+
+def spooled(reader: pa.RecordBatchReader) -> pa.Table:
+    """The stream as a table that is mapped from a temporary file."""
+    copy = Flow("the stream", reader, reader.schema.names).settled()
+    return pa.ipc.open_file(pa.memory_map(copy[0].file)).read_all()
 
 
 def _query(schema: pa.Schema, scan: Scan, name: str = "the query") -> InputTable:
@@ -189,4 +194,4 @@ def _query(schema: pa.Schema, scan: Scan, name: str = "the query") -> InputTable
 
 def _stream(batches: Iterable[pa.RecordBatch]) -> InputTable:
     first, batches = _first(batches, "the stream")
-    return _query(first.schema, lambda columns, _: (each.select(columns) for each in batches), "the stream")
+    return _query(first.schema, lambda *_: batches, "the stream")

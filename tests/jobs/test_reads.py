@@ -9,8 +9,8 @@ from numpy.testing import assert_allclose
 
 from dask_lda import LinearDiscriminantAnalysis, latest_run, load, plan_job, run_job
 from dask_lda.jobs.planning import planned
-from dask_lda.stores import digest
 from dask_lda.sources.base import SpanSize
+from dask_lda.stores import digest
 from dask_lda.stores.folder import LocalFolder
 from tests.jobs.support import Killed, count_reads, die_after, published, use_short_spans, write_job
 from tests.sources.support import frame_of

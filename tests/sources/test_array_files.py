@@ -177,7 +177,7 @@ def test_hdf5_rows_that_were_never_written_are_not_taken_for_zeros(tmp_path, dat
 
 @pytest.mark.parametrize("ending", ["npy", "h5"])
 def test_memory_does_not_grow_with_the_file(tmp_path, ending, values_read):
-    X, y = np.ones((200_000, 64), "f4"), np.arange(200_000) % 3
+    X, y = np.ones((400_000, 64), "f4"), np.arange(400_000) % 3
     if ending == "npy":
         np.save(tmp_path / "X.npy", X)
     else:

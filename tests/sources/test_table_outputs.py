@@ -2,6 +2,7 @@ import csv
 import datetime
 
 import dask
+import dask.array as da
 import dask.dataframe as dd
 import numpy as np
 import pandas as pd
@@ -9,6 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import xarray as xr
+from dask.callbacks import Callback
 from numpy.testing import assert_allclose, assert_array_equal
 
 from dask_lda import Input, InputError, OutputConflictError
@@ -134,10 +136,18 @@ def test_a_failure_leaves_things_as_they_were(model, frame, output, tmp_path, sm
     assert files_in(tmp_path) == before
 
 
+def test_writing_leaves_dasks_callbacks_as_they_were(model, data, tmp_path):
+    with Callback(), dask.config.set(num_workers=2):
+        before = set(Callback.active)
+        to_table(model.transform(da.from_array(data[0], (15, -1))), tmp_path / "out.parquet")
+        assert Callback.active == before
+
+
 def test_rows_are_written_as_they_are_computed(model, frame, tmp_path, monkeypatch):
     events, write = [], pq.ParquetWriter.write_table
     monkeypatch.setattr(pq.ParquetWriter, "write_table", lambda *given: events.append(-1) or write(*given))
     parts = dd.from_map(lambda at: events.append(1) or frame[at : at + 20], range(0, 600, 20), meta=frame[:0])
     with dask.config.set(num_workers=2):
         to_table(model.transform(parts), tmp_path / "out.parquet")
-    assert (len(events), np.cumsum(events).max()) == (60, 2)
+    assert len(events) == 60
+    assert np.cumsum(events).max() <= 4  # three under way, while one is written

@@ -6,8 +6,10 @@ import struct
 import sys
 import tempfile
 import uuid
+import weakref
 import zlib
 from collections import Counter
+from functools import partial
 
 import dask
 import dask.dataframe as dd
@@ -22,7 +24,14 @@ import zarr
 from numpy.testing import assert_allclose
 
 import dask_lda
-from dask_lda import DamagedStoreError, Input, InputError, LinearDiscriminantAnalysisCV
+from dask_lda import (
+    DamagedStoreError,
+    Input,
+    InputError,
+    LinearDiscriminantAnalysis,
+    LinearDiscriminantAnalysisCV,
+    class_statistics,
+)
 from dask_lda.core.kernel.accumulate import Summarise
 from dask_lda.sources.tables.source import TableSpan
 from tests.sources.support import fit
@@ -164,7 +173,7 @@ def test_a_query_on_a_stream_loses_no_rows(table, data, monkeypatch):
 def short_flows(monkeypatch):
     """Hold 100 rows at a time, and fail if any go to a disk."""
     monkeypatch.setattr("dask_lda.sources.streams.STREAM_ROWS", 100)
-    monkeypatch.setattr("dask_lda.sources.streams.batch_rows", lambda row_bytes: 100)
+    monkeypatch.setattr("dask_lda.sources.tables.pieces.BATCH_BYTES", 1)
     monkeypatch.setattr("dask_lda.sources.tables.source.HELD_BYTES", 1)
     monkeypatch.setattr("dask_lda.sources.tables.source.HELD_ROWS_PER_FEATURE", 0)
     monkeypatch.delattr(tempfile, "mkstemp")
@@ -197,6 +206,66 @@ def test_a_bad_row_of_a_stream_is_named(data, short_flows):
     X[345, 2] = np.inf
     with pytest.raises(InputError, match=r"row 345, feature 'vector\[2\]' is infinite"):
         fit(table_of(X, data[1]).to_reader(100), "y")
+
+
+@pytest.mark.parametrize(("n_rows", "batch_rows", "text_bytes"), [(60_000, 2000, 2000), (3000, 1, 1)])
+def test_what_a_stream_holds_counts_toward_its_span(n_rows, batch_rows, text_bytes, table, monkeypatch):
+    """Columns that are not used, and the mere number of batches."""
+    monkeypatch.setattr("dask_lda.sources.tables.source.HELD_BYTES", 2**22)
+    rows, alive, counts = table.take(np.arange(batch_rows) + 7 & 511), weakref.WeakSet(), []
+
+    def batches():
+        for number in range(n_rows // batch_rows):
+            notes = np.zeros(batch_rows * text_bytes, "u1").view(Watched)
+            alive.add(notes)
+            counts.append(len(alive))
+            note = pa.FixedSizeListArray.from_arrays(pa.array(notes), text_bytes)
+            labels = pa.array((np.arange(batch_rows) + number) % 3)
+            yield pa.record_batch([rows["vector"].chunk(0), labels, note], ["vector", "y", "note"])
+
+    reader = pa.RecordBatchReader.from_batches(next(batches()).schema, batches())
+    with dask.config.set(num_workers=2):
+        assert class_statistics(Input(reader, "vector"), "y").n_rows == n_rows
+    assert 1 < max(counts) < len(counts) / 3
+
+
+class Watched(np.ndarray):
+    __hash__, __eq__ = object.__hash__, object.__eq__
+
+
+def test_a_batch_of_a_stream_may_have_no_labels_and_so_no_type(table, data):
+    class Rows:
+        __module__, with_format = "datasets", lambda self, kind: self
+
+        def iter(self, n_rows):
+            return [table[:300], table[300:400].set_column(2, "y", pa.nulls(100)), table[400:]]
+
+    expected = fit(*(np.delete(each, np.s_[300:400], 0) for each in data))
+    assert_same_model(fit(Rows(), "y", missing="drop"), expected)
+
+
+def test_a_filter_that_selects_nothing_of_a_stream(table):
+    with pytest.raises(InputError, match="'day > 7' selects no row of the stream"):
+        fit(Input(table.to_reader(100), filters="day > 7"), "y")
+
+
+@pytest.mark.parametrize("form", ["reader", "feather", "duckdb"])
+def test_results_of_labelled_rows_whose_number_is_unknown(form, table, data, tmp_path):
+    model = LinearDiscriminantAnalysis()
+    scores = model.fit_transform(Input(held(form, table, tmp_path), "vector"), "y")
+    assert_allclose(scores, fit(*data).transform(data[0]), atol=1e-9)
+    posteriors = model.leave_one_out(held(form, table, tmp_path), "y")
+    assert_allclose(posteriors, fit(*data).leave_one_out(*data), atol=1e-9)
+
+
+def test_uuids_filter_group_and_are_kept_from_a_joined_table(table, data, tmp_path):
+    sites = [uuid.UUID(int=2**128 - 1 - number % 100) for number in range(len(table))]
+    joined = pa.table({"id": table["id"], "place": pa.array([each.bytes for each in sites], pa.uuid())})
+    rows = partial(Input, table, "vector", join=joined, on="id")
+    model = LinearDiscriminantAnalysisCV().fit(rows(), "y", groups="place")
+    scores = model.transform(rows(keep="place", filters=f"place == {sites[3]}"))
+    dask_lda.to_table(scores, tmp_path / "out.csv")
+    assert [*pd.read_csv(tmp_path / "out.csv").place] == [str(sites[3])] * 6
 
 
 def test_groups_of_a_stream_are_folds(table, data):

@@ -14,7 +14,6 @@ from dask_lda.core.arrays import (
     convert,
     dense,
     less_centres,
-    membership,
     rows_by_class,
     sum_by_class,
     tiles,
@@ -131,11 +130,8 @@ class Multiplier:
         return [less_centres(features, codes, centres)]
 
     def _class_sums(self, panels: list[Array], codes: Array, n_classes: int, roots: Array | None) -> Array:
-        own, *further = panels
-        if not further:
-            return sum_by_class(own, codes, n_classes, roots)
-        members = membership(codes, n_classes, roots, own.dtype)
-        return np.hstack([members @ panel for panel in panels])
+        sums = [sum_by_class(panel, codes, n_classes, roots) for panel in panels]
+        return np.hstack(sums) if sums[1:] else sums[0]
 
     def _inspect(self, n_rows: int, squares: Array) -> None:
         """Raise `UnsuitedRowsError` if a tile's product is not to be trusted."""

@@ -19,7 +19,7 @@ from dask_lda.sources.location import Input
 from dask_lda.sources.selection import Selection
 from dask_lda.sources.tables.frames import NAME, frame_as_table
 from dask_lda.sources.tables.opening import plan_reading
-from dask_lda.sources.tables.picking import ROW_BYTES, Picker, PieceRows, distinct_rows
+from dask_lda.sources.tables.picking import Picker, PieceRows, distinct_rows
 from dask_lda.sources.tables.pieces import Scanned
 from dask_lda.sources.tables.source import TableLayout
 
@@ -34,7 +34,7 @@ def _distinct(names: list[str], partition: pd.DataFrame, picker: Picker) -> pa.T
 
 
 def _selects(selection: Selection, partition: pd.DataFrame, picker: Picker) -> bool:
-    return any(mask.any() for _, mask in picker.masked(_rows(partition, selection), [], ROW_BYTES))
+    return picker.selects_any(_rows(partition, selection))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -16,7 +16,7 @@ from dask_lda.core.rows import MessageNames
 from dask_lda.core.statistics import columns_named
 from dask_lda.errors import InputError
 from dask_lda.sources.arrays import is_lazy_frame, side_arrays
-from dask_lda.sources.arrow import as_floats, as_labels, is_text
+from dask_lda.sources.arrow import as_floats, as_labels, is_text, is_uuid
 from dask_lda.sources.base import ROLES, Request, Sides, Source
 from dask_lda.sources.features import (
     ID_NAME,
@@ -99,7 +99,8 @@ def plan_reading(table: InputTable, location: Input, request: Request, also: Seq
         (), features, "the selected rows" * bool(picker.types), inside.labels in table.joined
     )
     layout = TableLayout(widths, inside, order, dtype, parser, naming)
-    kept = pa.schema([(name, owner[name].kept_type(name)) for name in choice.keep])
+    ids = {name: pa.uuid() for name in table.joined if join and is_uuid(join.table.types[name][0])}
+    kept = pa.schema([(name, ids.get(name) or owner[name].kept_type(name)) for name in choice.keep])
     if request.sides.labels is not None and choice.by_default:
         _refuse_row_numbers(table, [name for name, width in widths.items() if width is None])
     return Reading(table, columns, picker, layout, rounding, kept, choice.by_default)
@@ -166,8 +167,8 @@ def open_table(table: InputTable, location: Input, request: Request, given: Side
         is_local=not table.is_stored and not in_dask(sides),
     )
     # A fit on the table's own labels need not know how many rows there are.
-    is_needed = apart or inside.labels is None or all(run.stop is not None for run in runs)
-    return source.numbered() if is_needed else source
+    is_a_fit = inside.labels is not None and not apart and not request.options.every_row
+    return source if is_a_fit and any(run.stop is None for run in runs) else source.numbered()
 
 
 def _match_sides(

@@ -112,6 +112,9 @@ class Picker:
             if run.stop is not None and seen >= run.stop:
                 return
 
+    def selects_any(self, run: PieceRows) -> bool:
+        return any(mask.any() for mask in _masks(self, run))
+
     def each(self, function: Callable[["Picker", PieceRows], T], runs: Sequence[PieceRows]) -> list[T]:
         """A pass over some narrow columns, on the current scheduler."""
         if len(runs) < 2:
@@ -211,7 +214,7 @@ def select_runs(table: InputTable, location: Input, picker: Picker) -> list[Piec
         return runs
     if table.is_typed or location.newest:
         runs = picker.counted(runs, only_selections=True)
-    elif not any(mask.any() for run in runs for mask in _masks(picker, run)):  # text is slow to read twice
+    elif not any(map(picker.selects_any, runs)):  # text is slow to read twice
         runs = []
     if not runs:
         raise selection.nothing_selected(table.name)

@@ -254,10 +254,15 @@ def at_least(least: float, items: Iterable[T], size: Callable[[T], float]) -> It
         yield run
 
 
-def coalesced(batches: Iterable[pa.RecordBatch], n_rows: int) -> Iterator[pa.Table]:
-    """Each batch costs some milliseconds, whatever its rows, so short ones are joined."""
-    for run in at_least(n_rows // 3, batches, len):
-        yield pa.concat_tables(map(pa.table, run))
+def coalesced(batches: Iterable[pa.RecordBatch], columns: Sequence[str]) -> Iterator[pa.Table]:
+    """Each batch costs some milliseconds, whatever its rows, so small ones are copied into one.
+
+    A large one keeps its other columns, whose memory could not be freed anyway.
+    """
+    for run in at_least(BATCH_BYTES / 3, batches, lambda batch: batch.nbytes + 4096 * batch.num_columns):
+        tables = [pa.table(batch.select(columns) if run[1:] else batch) for batch in run]
+        joined = pa.concat_tables(tables, promote_options="permissive")
+        yield joined.combine_chunks() if run[1:] else joined
 
 
 def column_types(schemas: Sequence[pa.Schema], place: str) -> dict[str, list[pa.DataType]]:

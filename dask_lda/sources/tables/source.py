@@ -169,11 +169,14 @@ class TableSource(Source):
             return None
 
         def runs() -> Iterator[PieceRows]:
-            first = 0
+            first, has_selected = 0, False
             for batch in run.piece.batches([], self.layout.row_bytes):
                 piece = HeldRows(f"{run.piece.file} from row {first:,}", batch)
-                yield replace(run, piece=piece, offset=None if self.picker.types else first)
+                yield (rows := replace(run, piece=piece, offset=None if self.picker.types else first))
                 first += len(batch)
+                has_selected = has_selected or self.picker.selects_any(rows)
+            if not has_selected:
+                raise run.selection.nothing_selected(run.piece.file)
 
         common = (self.layout, self.picker, self.options, self.reads_features)
         held = at_least(self._task_bytes, runs(), lambda each: each.piece.n_bytes)
