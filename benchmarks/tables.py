@@ -24,6 +24,7 @@ from benchmarks.real import Repeated
 from dask_lda import Input, class_statistics
 
 DAYS, GROUP_ROWS = 80, 8192
+NO_PROGRESS = "SET enable_progress_bar = false"
 COLUMNS = ["vector", "label"]
 
 
@@ -99,9 +100,7 @@ FORMS = {
     "a DuckDB relation": Form(
         "duckdb",
         _write_parquet,
-        lambda duckdb, path: (
-            duckdb.connect().execute("SET enable_progress_bar = 0").read_parquet(f"{path}/*/*")
-        ),
+        lambda duckdb, path: duckdb.connect().execute(NO_PROGRESS).read_parquet(f"{path}/*/*"),
         lambda relation: _matrices(relation.select(*COLUMNS).to_arrow_reader(GROUP_ROWS)),
     ),
     "a Dask frame": Form(

@@ -6,7 +6,7 @@ import tempfile
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import Any, TypeAlias
 
 import pyarrow as pa
@@ -81,9 +81,12 @@ def _hugging_face(data: Any) -> InputTable:
     if data.format["type"] == "custom":
         raise InputError("the data set has a transform, which Arrow would pass by. Apply it with map().")
 
+    @cache  # since it copies the index of all the batches
+    def chosen(*columns: str) -> Any:
+        return data.select_columns([*columns] or data.column_names[:1]).with_format("arrow")
+
     def scan(rows: range, columns: list[str], n_rows: int) -> Iterator[pa.Table]:
-        chosen = data.select_columns(columns or data.column_names[:1]).with_format("arrow")
-        return (chosen[part.start : part.stop] for part in ranges(rows, n_rows))
+        return (chosen(*columns)[part.start : part.stop] for part in ranges(rows, n_rows))
 
     name = "the data set"
     pieces = [Scanned(name, partial(scan, rows), len(rows)) for rows in ranges(range(len(data)))]

@@ -40,7 +40,7 @@ from dask_lda.stores.regions import Region
 from dask_lda.stores.variables import Variable
 
 BATCH_MEMORY = 64 * MiB
-HELD_BYTES, HELD_ROWS_PER_FEATURE = 96 * MiB, 16
+HELD_BYTES, HELD_ROWS_PER_FEATURE = 192 * MiB, 16
 COORDINATE_ROWS = 2**20
 TIME_UNITS = {"s": "seconds", "ms": "milliseconds", "us": "microseconds", "ns": "nanoseconds"}
 
@@ -79,6 +79,8 @@ class TableLayout:
         ]
         if len(parts) == 1:
             rows = parts[0].astype(self.dtype, copy=False).T
+        elif 2 * len(parts) < self.width:  # mostly vectors, whose values lie row by row
+            rows = np.concatenate(parts, out=recycled((len(batch), self.width), self.dtype).T).T
         else:  # columns that lay a power of two apart would evict each other from the cache
             padded = recycled((self.width, 16 * (-(-len(batch) // 16) | 1)), self.dtype)
             rows = np.concatenate(parts, out=padded[:, : len(batch)]).T
