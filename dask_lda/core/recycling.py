@@ -19,6 +19,9 @@ MOST_KEPT_BYTES = 192 * 2**20  # for each thread
 
 _this_thread = threading.local()
 
+# glibc maps fresh pages for every array that is larger than any freed so far, up to 32 MiB. This is freed.
+np.empty(2**25 - 2**16, np.uint8)
+
 
 @dataclass(eq=False)
 class _Buffer:
