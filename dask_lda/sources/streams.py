@@ -123,6 +123,9 @@ def _data_set(data: Any) -> InputTable:
     if not hasattr(data, "files"):
         return table
     paths = data.files if data.filesystem.type_name == "local" else []
+    if paths and isinstance(data.format, pyarrow.dataset.ParquetFileFormat):
+        # On a disk this only costs a copy. Options of our own would drop the user's keys for decryption.
+        data.format.default_fragment_scan_options.pre_buffer = False
     return replace(table, folders=tuple(map(open_folder, paths)), is_stored=all(map(os.path.isabs, paths)))
 
 
