@@ -138,7 +138,7 @@ class Scheduler:
         if self.get is None and len(keys) > self.threads and all(isinstance(n, DataNode) for n in shared):
             alone = partial(get_sync, callbacks=())  # or the threads would swap Dask's global ones among them
             with one_blas_thread:  # they need no waves, so the threads go on while the caller writes
-                yield from ahead(lambda key: alone(cull(waiting, [key])[0], key), keys, self.threads + 1)
+                yield from ahead(lambda key: alone(cull(waiting, [key])[0], key), keys, self.threads, 1)
             return
         # Threads wait for each other at the end of a wave, so each takes several results of few bytes.
         size = self.threads * next((n for n in (8, 4, 2) if n * n_bytes <= WAVE_BYTES), 1)

@@ -88,14 +88,16 @@ class Span(ABC):
         return results[0] if len(results) == 1 else np.concatenate(results)
 
 
-def ahead(function: Callable[[A], T], items: Iterable[A], depth: int) -> Generator[T, None, None]:
-    """Like `map`, but with `depth` calls under way while the caller works."""
+def ahead(
+    function: Callable[[A], T], items: Iterable[A], depth: int, queued: int = 0
+) -> Generator[T, None, None]:
+    """Like `map`, but with `depth` calls under way while the caller works, and more that are `queued`."""
     if not depth:
         yield from map(function, items)
         return
     items = iter(items)
     with ThreadPoolExecutor(depth) as pool:
-        pending = deque(pool.submit(function, item) for item in itertools.islice(items, depth))
+        pending = deque(pool.submit(function, item) for item in itertools.islice(items, depth + queued))
         while pending:
             result = pending.popleft().result()
             pending.extend(pool.submit(function, item) for item in itertools.islice(items, 1))

@@ -150,4 +150,4 @@ def test_rows_are_written_as_they_are_computed(model, frame, tmp_path, monkeypat
     with dask.config.set(num_workers=2):
         to_table(model.transform(parts), tmp_path / "out.parquet")
     assert len(events) == 60
-    assert np.cumsum(events).max() <= 4  # three under way, while one is written
+    assert np.cumsum(events).max() <= 4  # two under way and one queued, while one is written

@@ -9,15 +9,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from dask_lda.core.arrays import (
-    Array,
-    convert,
-    dense,
-    less_centres,
-    rows_by_class,
-    sum_by_class,
-    tiles,
-)
+from dask_lda.core.arrays import Array, convert, dense, less_centres, rows_by_class, sum_by_class, tiles
 from dask_lda.core.devices import array_library, is_on_gpu
 from dask_lda.core.recycling import recycled
 

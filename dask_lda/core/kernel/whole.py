@@ -49,9 +49,9 @@ class WholeFloat32(_Exact):
         return np.rint(means).astype(np.float32) if self._centred else np.zeros_like(means)
 
     def _residuals(self, features: Array, codes: Array, centres: Array) -> list[Array]:
-        return (
-            super()._residuals(features, codes, centres) if self._centred else [convert(features, np.float32)]
-        )
+        if self._centred:
+            return super()._residuals(features, codes, centres)
+        return [np.ascontiguousarray(convert(features, np.float32))]
 
     def products(self, rows: CodedRows, centres: Array) -> tuple[Array, Array]:
         while self.tile_rows >= LEAST_TILE_ROWS:

@@ -24,7 +24,7 @@ class ClassRuns:
 
     def folds_of(self, labels: Array, positions: Array) -> Array:
         codes = positions_in(self.classes, labels)
-        (n_classes, n_cuts) = self.cuts.shape
+        n_classes, n_cuts = self.cuts.shape
         stride = self.n_rows + 1
         keys = (self.cuts + stride * np.arange(n_classes)[:, None]).ravel()
         folds: Array = np.searchsorted(keys, codes * stride + positions, "right") - codes * n_cuts
