@@ -32,8 +32,8 @@ def wanted_rows(block: RowBlock, options: RowOptions) -> tuple[Array | None, Cou
     left_out: Counter[str] = Counter()
     if block.labels is None or options.every_row:
         return None, left_out
-    is_whole = type(block.labels) is np.ndarray and block.labels.dtype.kind in "biu"
-    if is_whole and block.weights is block.groups is options.ignore_label is None:
+    has_every_label = type(block.labels) is np.ndarray and block.labels.dtype.kind in "biu"
+    if has_every_label and all(each is None for each in (block.weights, block.groups, options.ignore_label)):
         return None, left_out
     wanted = np.ones(len(block), bool)
 

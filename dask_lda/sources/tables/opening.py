@@ -95,9 +95,8 @@ def plan_reading(table: InputTable, location: Input, request: Request, also: Seq
     features, rounding, order = _features(table, widths, types, fitted)
     dtype = np.result_type(np.float32, *{dtype for found in types.values() for dtype in found})
     parser = table.parser([name for name in (inside.labels, inside.groups) if name and owner[name] is table])
-    naming = MessageNames(
-        (), features, "the selected rows" * bool(picker.types), inside.labels in table.joined
-    )
+    part, are_joined = "the selected rows" * bool(picker.types), inside.labels in table.joined
+    naming = MessageNames(feature_names=features, part=part, are_labels_joined=are_joined)
     layout = TableLayout(widths, inside, order, dtype, parser, naming)
     ids = {name: pa.uuid() for name in table.joined if join and is_uuid(join.table.types[name][0])}
     kept = pa.schema([(name, ids.get(name) or owner[name].kept_type(name)) for name in choice.keep])
