@@ -5,6 +5,7 @@ import logging
 import dask
 import dask.array as da
 import numpy as np
+import pyarrow as pa
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -12,6 +13,7 @@ from numpy.testing import assert_allclose
 
 from dask_lda import InputError, LinearDiscriminantAnalysis, class_statistics
 from dask_lda.core.kernel import whole
+from dask_lda.core.kernel.accumulate import Accumulator
 from tests.support import blobs, eigenvalues, real_data, scatters
 
 N_ROWS, N_FEATURES = 2**18, 20
@@ -75,9 +77,28 @@ def tiny_units(rng):
     return X, y
 
 
+def new_classes_and_moved_means(rng):
+    X, y = blobs(N_ROWS, N_FEATURES)
+    era = np.arange(N_ROWS) // 50_000
+    return X + 40 * (era % 2)[:, None], y + 4 * (era // 2)
+
+
+def streamed(X, y):
+    return pa.table({"X": pa.FixedSizeListArray.from_arrays(X.ravel(), X.shape[1]), "y": y}).to_reader(4096)
+
+
+@pytest.fixture
+def short_spans(monkeypatch):
+    monkeypatch.setattr("dask_lda.sources.tables.pieces.BATCH_BYTES", 1)
+    monkeypatch.setattr("dask_lda.sources.tables.source.HELD_BYTES", 2**20)
+    with dask.config.set(num_workers=2):
+        yield
+
+
 @pytest.mark.parametrize(
     "make",
     [
+        new_classes_and_moved_means,
         well_conditioned,
         ill_conditioned,
         far_apart,
@@ -91,20 +112,37 @@ def tiny_units(rng):
         tiny_units,
     ],
 )
-def test_float32_input_keeps_the_promise(make):
+def test_float32_input_keeps_the_promise(make, short_spans):
     X, y = make(np.random.default_rng(1))
     X = X.astype("f4")
     expected = eigenvalues(X, y)
     blocks = da.from_array(X, (3000, -1), name=False)
-    for features, precision, tolerance in [
-        (X, "auto", 1e-5),
-        (blocks, "auto", 1e-5),
-        (blocks, "double", 1e-9),
+    for features, labels, precision, tolerance in [
+        (X, y, "auto", 1e-5),
+        (blocks, y, "auto", 1e-5),
+        (streamed(X, y), "y", "auto", 1e-5),
+        (blocks, y, "double", 1e-9),
     ]:
         if make is ill_conditioned:
             tolerance = max(tolerance, 1e-7)  # float64 itself, in the oracle too, loses 8 digits here
-        found = LinearDiscriminantAnalysis(precision=precision).fit(features, y).eigenvalues_
+        found = LinearDiscriminantAnalysis(precision=precision).fit(features, labels).eigenvalues_
         assert_allclose(found, expected, rtol=0, atol=tolerance * expected[0])
+
+
+def test_a_stream_takes_one_pilot_for_each_thread_and_keeps_its_bits(short_spans, monkeypatch):
+    X, y = blobs(N_ROWS, N_FEATURES)
+    pilots, choose = [], Accumulator._quick_moments
+    monkeypatch.setattr(Accumulator, "_quick_moments", lambda *given: pilots.append(1) or choose(*given))
+    first, again = (class_statistics(streamed(X.astype("f4"), y), "y") for _ in range(2))
+    assert first.products == {"float32": N_ROWS}
+    assert len(pilots) == 2 * 2
+    assert (first.within_scatter == again.within_scatter).all()
+
+
+def test_a_stream_whose_axes_weaken_goes_back_to_float32(short_spans):
+    X, y = blobs(N_ROWS, N_FEATURES)
+    X[50_000:, 0] = X[50_000:, 1] + 1e-2 * X[50_000:, 0]
+    assert 0.75 < class_statistics(streamed(X.astype("f4"), y), "y").product_shares["float32"] < 1
 
 
 def stored_as(X, dtype):

@@ -51,6 +51,7 @@ class Summarise:
 
     rounding : one entry for each feature
     quick_rows : about how many rows there are in all tasks, if products other than float64 may be tried
+    handed_on : see `in_turn`
     """
 
     rounding: Array
@@ -61,6 +62,7 @@ class Summarise:
     precision: str = "auto"  # what was asked for; `quick_rows` also depends on the input
     device: str = "cpu"
     is_diagonal: bool = False
+    handed_on: list[Moments] | None = None
 
     @property
     def settings(self) -> list[object]:
@@ -69,11 +71,19 @@ class Summarise:
 
     def reduce(self, blocks: Iterable[RowBlock]) -> ClassStatistics:
         def attempt(settings: Summarise) -> ClassStatistics:
-            accumulator = Accumulator(settings)
+            accumulator = Accumulator(settings, self.handed_on.pop() if self.handed_on else None)
             deque(map(accumulator.add, blocks), 0)  # a loop would hold each block while the next is read
-            return accumulator.result()
+            statistics = accumulator.result()
+            if self.handed_on is not None and accumulator.served is not None:
+                self.handed_on.append(Moments(accumulator.served.afresh(), per_class=False))
+                self.handed_on[0].place(statistics.classes, statistics.means)
+            return statistics
 
         return self.safely(attempt)
+
+    def in_turn(self) -> "Summarise":
+        """For short spans, one at a time: each multiplies as the last did, and so needs no pilot."""
+        return replace(self, handed_on=[])
 
     def safely(self, attempt: Callable[["Summarise"], T]) -> T:
         """Call `attempt` with these settings, and again in float64 if float32 proves unsafe."""
@@ -95,9 +105,12 @@ class Summarise:
 
 
 class Accumulator:
-    """Takes labelled blocks of any size, and gives their statistics."""
+    """Takes labelled blocks of any size, and gives their statistics.
 
-    def __init__(self, settings: Summarise) -> None:
+    It begins with the `moments`, if any. `served` is the quick way in which the last rows were multiplied.
+    """
+
+    def __init__(self, settings: Summarise, moments: Moments | None = None) -> None:
         array_library(settings.device)  # a GPU that is absent fails before anything is read
         self._settings, self._n_features = settings, len(settings.rounding)
         self._left_out: Counter[str] = Counter()
@@ -105,7 +118,8 @@ class Accumulator:
         self._short_rows = 0
         self._held_blocks: list[RowBlock] = []
         self._held_values = 0
-        self._moments: Moments | None = None
+        self._moments = moments
+        self.served: Multiplier | None = None
         self._finished: list[ClassStatistics] = []
         self._doubts: list[Array] = []
         self._pilot_rows = max(PILOT_ROWS, PILOT_ROWS_PER_FEATURE * self._n_features)
@@ -119,7 +133,7 @@ class Accumulator:
             may_try and not settings.per_class and has_memory(4 * 8 * self._rows_to_try * self._n_features)
         )
         # The blocks until a quicker way is tried. Each setback makes the wait four times as long.
-        self._blocks_to_trial, self._setbacks = 0 if may_try else -1, 0
+        self._blocks_to_trial, self._setbacks = 0 if may_try and moments is None else -1, 0
 
     def add(self, block: RowBlock) -> None:
         self._left_out += block.left_out
@@ -278,6 +292,7 @@ class Accumulator:
         if moments is None or not moments.n_rows:
             return
         self._keep(*moments.finish(), {moments.multiplier.name: moments.n_rows})
+        self.served = None if type(moments.multiplier) is Multiplier else moments.multiplier
         if (doubt := moments.multiplier.doubt()) is not None:
             self._doubts.append(doubt)
 

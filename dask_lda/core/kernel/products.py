@@ -58,6 +58,10 @@ class Multiplier:
             min(16 * n_features, MOST_TILE_VALUES // n_features),
         )
 
+    def afresh(self) -> "Multiplier":
+        """The same way to multiply, with the rows so far forgotten."""
+        return self
+
     def centres_near(self, means: Array) -> Array:
         """(K, width) the points about which to multiply classes that have these means."""
         return means
@@ -109,8 +113,8 @@ class Multiplier:
         sums = self._class_sums(panels, codes, len(centres), roots)
         (own, *further) = panels
         d = self.n_features
-        for columns in further:
-            product[d:, :d], product[d:, d:] = columns.T @ own, columns.T @ columns
+        for columns in further:  # `@` would hold the GIL for so small a result
+            product[d:, :d], product[d:, d:] = np.dot(columns.T, own), np.dot(columns.T, columns)
             product[:d, d:] = product[d:, :d].T
         # Last, since it drives the tile from the cache. NumPy's syrk, unlike SciPy's, frees the GIL.
         xp.matmul(own.T, own, out=product[:d, :d])

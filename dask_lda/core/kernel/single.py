@@ -68,8 +68,12 @@ class CheckedFloat32(Multiplier):
 
         self._usual = spread**2 * (not len(self._leaders))  # a row's squares, by which an outlier shows
         self._usual[self._tiny] *= self._tiny_scales**2
+        self.afresh()
+
+    def afresh(self) -> "CheckedFloat32":
         self._squares, self._peak, self._repeats = np.zeros((3, self.width))
         self._n_rows = self._longest = 0
+        return self
 
     def _choose_columns(self, standard: Array, units: Array, varies: Array) -> None:
         """The leaders and the further columns, from the pilot in units of each feature's spread."""

@@ -40,7 +40,7 @@ from dask_lda.stores.regions import Region
 from dask_lda.stores.variables import Variable
 
 BATCH_MEMORY = 64 * MiB
-HELD_BYTES, HELD_ROWS_PER_FEATURE = 96 * MiB, 16
+HELD_BYTES, HELD_ROWS_PER_FEATURE = 160 * MiB, 16
 COORDINATE_ROWS = 2**20
 TIME_UNITS = {"s": "seconds", "ms": "milliseconds", "us": "microseconds", "ns": "nanoseconds"}
 
