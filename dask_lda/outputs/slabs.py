@@ -71,7 +71,7 @@ class Field:
                 values, pa.string() if values.dtype.kind == "O" else None, missing, from_pandas=has_nulls
             )
         except (pa.ArrowException, TypeError):  # such as the dates of an unusual calendar
-            return pa.array(values.astype(str), mask=missing)
+            return pa.array(as_text(values), mask=missing)
 
 
 def _fields(

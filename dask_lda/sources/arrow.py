@@ -1,5 +1,6 @@
 """Arrow columns and their types, as features and labels."""
 
+import uuid
 from typing import TypeAlias
 
 import numpy as np
@@ -74,13 +75,14 @@ def as_vectors(column: Values, width: int, name: str, naming: MessageNames, posi
     column = one_array(column)
     if pa.types.is_null(column.type):
         return np.full((len(column), width), np.nan)
-    lengths = pc.list_value_length(column).fill_null(width).to_numpy()
-    if (wrong := lengths != width).any():
-        row = int(wrong.argmax())
-        raise InputError(
-            f"{naming.row(positions[row])} has {lengths[row]:,} values in {name!r}, "
-            f"but other rows have {width:,}. All must have the same number."
-        )
+    if getattr(column.type, "list_size", None) != width:
+        lengths = pc.list_value_length(column).fill_null(width).to_numpy()
+        if (wrong := lengths != width).any():
+            row = int(wrong.argmax())
+            raise InputError(
+                f"{naming.row(positions[row])} has {lengths[row]:,} values in {name!r}, "
+                f"but other rows have {width:,}. All must have the same number."
+            )
     values = as_floats(column.flatten()).reshape(-1, width)
     if not column.null_count:
         return values
@@ -89,20 +91,24 @@ def as_vectors(column: Values, width: int, name: str, naming: MessageNames, posi
     return filled
 
 
+def _as_name(value: str | bytes | None, is_a_uuid: bool) -> object:
+    """Other bytes are text, as Impala stores it."""
+    if not isinstance(value, bytes):
+        return value
+    return uuid.UUID(bytes=value) if is_a_uuid else value.decode(errors="backslashreplace")
+
+
 def as_labels(column: Values) -> Array:
     """A column as NumPy values. Null integers and booleans are masked, so that they keep their type."""
-    column = one_array(column)
+    are_uuids, column = is_uuid(column.type), one_array(column)
     kind = storage_type(column.type)
     if pa.types.is_decimal(kind):  # as databases export whole numbers
         kind = pa.float64() if kind.scale else pa.int64()
-    elif kind in (pa.binary(), pa.large_binary(), pa.binary_view()):  # as Impala stores text
-        column = pc.dictionary_encode(column)
-        names = [name.decode(errors="backslashreplace") for name in column.dictionary.to_pylist()]
-        column, kind = pa.DictionaryArray.from_arrays(column.indices, pa.array(names)), pa.string()
-    if is_text(kind):  # one Python string for each class, not for each row
-        coded = column.dictionary_encode()
-        texts = np.array([*coded.dictionary.to_pylist(), None], object)
-        found: Array = texts[coded.indices.cast(pa.int64()).fill_null(-1).to_numpy()]
+    elif is_text(kind) or are_uuids or kind in (pa.binary(), pa.large_binary(), pa.binary_view()):
+        coded = column.dictionary_encode()  # one Python object for each class, not for each row
+        names = [_as_name(value, are_uuids) for value in coded.dictionary.to_pylist()]
+        codes = coded.indices.cast(pa.int64()).fill_null(-1).to_numpy()
+        found: Array = np.array([*names, None], object)[codes]
         return found
     column = column.cast(kind)
     if column.null_count and (pa.types.is_integer(column.type) or pa.types.is_boolean(column.type)):

@@ -15,7 +15,7 @@ from dask_lda.core.arrays import Array
 from dask_lda.core.hashing import hash_integers
 from dask_lda.core.limits import ALWAYS_FITS, format_size, machine_memory, require_memory
 from dask_lda.errors import InputError
-from dask_lda.sources.arrow import Values, is_text, plain_type
+from dask_lda.sources.arrow import Values, is_text, is_uuid, plain_type
 from dask_lda.sources.location import Input, as_names
 from dask_lda.sources.selection import Columns
 from dask_lda.sources.tables.pieces import InputTable
@@ -90,7 +90,8 @@ class Lookup:
             same = key.is_valid() if self.keys is None else pc.equal(key, self.keys[name].take(at))
             found &= np.asarray(same.fill_null(False))
         rows = self.rows.take(pa.array(at, mask=~found))
-        return rows.cast(pa.schema([(column.name, plain_type(column.type)) for column in rows.schema]))
+        kinds = (kind if is_uuid(kind) else plain_type(kind) for kind in rows.schema.types)
+        return rows.cast(pa.schema(zip(rows.schema.names, kinds, strict=True)))
 
 
 def values_digest(rows: pa.RecordBatch | pa.Table) -> str:
@@ -121,6 +122,7 @@ class Join:
                 "two are the same, join on it too (on=, --on)."
             )
         types = {name: self.type_of(name) for name in (*self.on, *names)}
+        types |= {name: pa.uuid() for name in names if is_uuid(self.table.kept_type(name))}
         versions = [piece.identity() for piece in self.table.pieces]
         key = digest(versions, str(types), [*self.on], repr(self.table.parser([])))
         if (lookup := _loaded.get(key)) is None:

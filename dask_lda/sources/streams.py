@@ -1,12 +1,13 @@
 """Tables, data sets and streams that other libraries hold, each by its way of giving Arrow batches."""
 
+import copy
 import itertools
 import os
 import tempfile
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, cached_property, partial
+from functools import cached_property, partial
 from typing import Any, TypeAlias
 
 import pyarrow as pa
@@ -81,22 +82,29 @@ def _hugging_face(data: Any) -> InputTable:
     if data.format["type"] == "custom":
         raise InputError("the data set has a transform, which Arrow would pass by. Apply it with map().")
 
-    @cache  # since it copies the index of all the batches
-    def chosen(*columns: str) -> Any:
-        return data.select_columns([*columns] or data.column_names[:1]).with_format("arrow")
+    tables = data.with_format("arrow")
 
     def scan(rows: range, columns: list[str], n_rows: int) -> Iterator[pa.Table]:
-        return (chosen(*columns)[part.start : part.stop] for part in ranges(rows, n_rows))
+        return (tables[part.start : part.stop].select(columns) for part in ranges(rows, n_rows))
 
     name = "the data set"
     pieces = [Scanned(name, partial(scan, rows), len(rows)) for rows in ranges(range(len(data)))]
     return InputTable(name, column_types([data.data.schema], name), pieces)
 
 
-def _scan_fragment(fragment: Any, schema: pa.Schema, columns: list[str], n_rows: int) -> Any:
-    return fragment.to_batches(
-        schema=schema, columns=columns, batch_size=n_rows, batch_readahead=1, use_threads=False
-    )
+def _scan_fragment(fragment: Any, schema: pa.Schema, options: Any, columns: list[str], n_rows: int) -> Any:
+    in_this_thread = {"batch_readahead": 1, "use_threads": False, "fragment_scan_options": options}
+    return fragment.to_batches(schema=schema, columns=columns, batch_size=n_rows, **in_this_thread)
+
+
+def _unbuffered(data: Any) -> Any:
+    """Options for Parquet on a disk, where buffering only costs a copy. They could not carry keys."""
+    given = data.format.default_fragment_scan_options
+    if not hasattr(given, "pre_buffer") or given.parquet_decryption_config or given.decryption_properties:
+        return None
+    options = copy.copy(given)
+    options.pre_buffer = False
+    return options
 
 
 def _data_set(data: Any) -> InputTable:
@@ -110,22 +118,19 @@ def _data_set(data: Any) -> InputTable:
             data.schema, lambda columns, n_rows: data.to_batches(columns=columns, batch_size=n_rows)
         )
     name, pieces, keys = "the data set", [], dict[str, list[pa.DataType]]()
+    paths = data.files if hasattr(data, "files") and data.filesystem.type_name == "local" else []
+    options = _unbuffered(data) if paths else None
     for fragment in fragments:
         values = pyarrow.dataset.get_partition_keys(fragment.partition_expression)
         keys |= column_types([pa.schema(map(data.schema.field, values))], name)
         for part in fragment.split_by_row_group() if hasattr(fragment, "row_groups") else [fragment]:
-            pieces.append(
-                piece := Scanned(name, partial(_scan_fragment, part, data.schema), part.count_rows())
-            )
+            scan = partial(_scan_fragment, part, data.schema, options)
+            pieces.append(piece := Scanned(name, scan, part.count_rows()))
             piece.keys = {key: pa.scalar(value, keys[key][0]) for key, value in values.items()}
     types = column_types([data.schema], name)
     table = InputTable(name, types, [piece for piece in pieces if piece.n_rows], index=[*keys])
     if not hasattr(data, "files"):
         return table
-    paths = data.files if data.filesystem.type_name == "local" else []
-    if paths and isinstance(data.format, pyarrow.dataset.ParquetFileFormat):
-        # On a disk this only costs a copy. Options of our own would drop the user's keys for decryption.
-        data.format.default_fragment_scan_options.pre_buffer = False
     return replace(table, folders=tuple(map(open_folder, paths)), is_stored=all(map(os.path.isabs, paths)))
 
 
@@ -190,8 +195,8 @@ class Query(InputTable):
 
 def spooled(reader: pa.RecordBatchReader) -> pa.Table:
     """The stream as a table that is mapped from a temporary file."""
-    copy = Flow("the stream", reader, reader.schema.names).settled()
-    return pa.ipc.open_file(pa.memory_map(copy[0].file)).read_all()
+    pieces = Flow("the stream", reader, reader.schema.names).settled()
+    return pa.ipc.open_file(pa.memory_map(pieces[0].file)).read_all()
 
 
 def _query(schema: pa.Schema, scan: Scan, name: str = "the query") -> InputTable:

@@ -12,6 +12,7 @@ from collections import Counter
 from functools import partial
 
 import dask
+import dask.array as da
 import dask.dataframe as dd
 import numpy as np
 import pandas as pd
@@ -266,6 +267,31 @@ def test_uuids_filter_group_and_are_kept_from_a_joined_table(table, data, tmp_pa
     scores = model.transform(rows(keep="place", filters=f"place == {sites[3]}"))
     dask_lda.to_table(scores, tmp_path / "out.csv")
     assert [*pd.read_csv(tmp_path / "out.csv").place] == [str(sites[3])] * 6
+
+
+@pytest.mark.parametrize("is_joined", [False, True])
+def test_uuid_labels_are_uuids(table, data, tmp_path, is_joined):
+    (X, y), kinds = data, np.array([uuid.UUID(int=number * 7**40) for number in range(9)])
+    labels = pa.table({"id": table["id"], "kind": pa.array([each.bytes for each in kinds[y]], pa.uuid())})
+    rows = table.append_column("kind", labels["kind"])
+    rows = Input(table, "vector", join=labels, on="id") if is_joined else Input(rows, "vector")
+    model, expected = fit(rows, "kind", ignore_label=kinds[0]), fit(X, y, ignore_label=0)
+    assert [*model.classes_] == [*kinds[expected.classes_]]
+    dask_lda.to_table(model.predict(Input(table, "vector", keep="id")), tmp_path / "out.csv")
+    assert [*pd.read_csv(tmp_path / "out.csv").prediction] == [*map(str, kinds[expected.predict(X)])]
+
+
+def test_labels_of_any_bytes_are_written(data, tmp_path):
+    (X, y), path = data, tmp_path / "out.csv"
+    model = fit(X, np.array([b"\xad%d" % label for label in y], object))
+    dask_lda.to_table(model.predict(da.from_array(X)), path)
+    assert [*pd.read_csv(path).prediction] == [f"\\xad{label}" for label in fit(X, y).predict(X)]
+
+
+def test_a_data_set_keeps_its_options(table, data, tmp_path):
+    rows = held("data set", table, tmp_path)
+    assert_same_model(fit(rows, "y"), fit(*data))
+    assert rows.format.default_fragment_scan_options.pre_buffer
 
 
 def test_groups_of_a_stream_are_folds(table, data):

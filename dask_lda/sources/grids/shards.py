@@ -77,8 +77,9 @@ def concatenated(shards: Sequence[InputArray]) -> InputArray:
                 f"{one}, but {other}. Files are put together along their first dimension, so their types and "
                 "other dimensions must agree. Choose among them with a pattern, such as X_*.npy."
             )
-        named = (replace(each, name=str(each.folders[0])) for each in (first, shard))
-        require_same_places(next(named), next(named), (first.dims or ())[1:])
+        if first.dims:
+            named = (replace(each, name=str(each.folders[0])) for each in (first, shard))
+            require_same_places(next(named), next(named), first.dims[1:])
     if len(shards) == 1:
         return first
 

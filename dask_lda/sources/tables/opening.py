@@ -16,7 +16,7 @@ from dask_lda.core.rows import MessageNames
 from dask_lda.core.statistics import columns_named
 from dask_lda.errors import InputError
 from dask_lda.sources.arrays import is_lazy_frame, side_arrays
-from dask_lda.sources.arrow import as_floats, as_labels, is_text, is_uuid
+from dask_lda.sources.arrow import as_floats, as_labels, is_text
 from dask_lda.sources.base import ROLES, Request, Sides, Source
 from dask_lda.sources.features import (
     ID_NAME,
@@ -98,8 +98,7 @@ def plan_reading(table: InputTable, location: Input, request: Request, also: Seq
     part, are_joined = "the selected rows" * bool(picker.types), inside.labels in table.joined
     naming = MessageNames(feature_names=features, part=part, are_labels_joined=are_joined)
     layout = TableLayout(widths, inside, order, dtype, parser, naming)
-    ids = {name: pa.uuid() for name in table.joined if join and is_uuid(join.table.types[name][0])}
-    kept = pa.schema([(name, ids.get(name) or owner[name].kept_type(name)) for name in choice.keep])
+    kept = pa.schema([(name, owner[name].kept_type(name)) for name in choice.keep])
     if request.sides.labels is not None and choice.by_default:
         _refuse_row_numbers(table, [name for name, width in widths.items() if width is None])
     return Reading(table, columns, picker, layout, rounding, kept, choice.by_default)
