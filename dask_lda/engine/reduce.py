@@ -1,25 +1,22 @@
 """Map a reduction over the spans of a source, and merge the parts as a tree on the workers."""
 
-import functools
-import itertools
 import math
-import operator
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import closing, nullcontext
-from typing import Any, Protocol, TypeAlias, TypeVar
+from contextlib import nullcontext
+from typing import Protocol, TypeAlias, TypeVar
 
 from dask.task_spec import DataNode, GraphNode, Task, TaskRef
 from dask.typing import Key
 
-from dask_lda.core.kernel.accumulate import Summarise
 from dask_lda.core.limits import FEWER_FEATURES
 from dask_lda.core.reductions.sampling import DrawSample
 from dask_lda.core.rows import RowBlock
 from dask_lda.engine.fusing import BUNDLE
+from dask_lda.engine.lanes import reduce_in_lanes
 from dask_lda.engine.progress import stage
 from dask_lda.engine.scheduling import Pass, Scheduler, fresh_name
 from dask_lda.engine.threads import Stoppable, one_blas_thread
-from dask_lda.sources.base import MiB, Plan, Source, Span, SpanSize, ahead
+from dask_lda.sources.base import MiB, Plan, Source, Span, SpanSize
 
 T = TypeVar("T")
 Call: TypeAlias = tuple[Callable[..., object], *tuple[object, ...]]  # a function and its arguments
@@ -33,7 +30,7 @@ SPAN_ROWS_PER_FEATURE = 256
 
 class Reduction(Protocol[T]):
     def reduce(self, blocks: Iterable[RowBlock]) -> T:
-        """Reduce the blocks of one span, some of which may be empty."""
+        """Reduce the blocks of one span, some of which may be empty. An iterator of them has no bound."""
 
     def merge(self, parts: Sequence[T]) -> T: ...
 
@@ -80,21 +77,10 @@ def reduce_source(source: Source, reduction: Reduction[T], title: str, working_w
     scheduler = planned.within_memory(scheduler)
     with stage(title, source.n_bytes):
         if (spans := source.flowing()) is not None:
-            return _reduce_flow(spans, reduction, scheduler.threads)
+            return reduction.merge(reduce_in_lanes(reduction.reduce, spans, scheduler.threads))
         if _is_small(source, working_width) and planned.n_tasks == 1 and not planned.plan.shared:
             return reduction.reduce(planned.plan.spans[0]({}))  # not worth a graph
         return reduce_plan(scheduler, planned.plan, reduction, title)
-
-
-def _reduce_flow(spans: Iterable[Span], reduction: Reduction[T], threads: int) -> T:
-    """Each span goes to a fixed lane, so that the result's bits do not depend on which thread is quicker."""
-    lanes: list[Any] = [
-        reduction.in_turn() if isinstance(reduction, Summarise) else reduction for _ in range(threads)
-    ]
-    calls = (functools.partial(lane.reduce, span) for lane, span in zip(itertools.cycle(lanes), spans))
-    with one_blas_thread, closing(ahead(operator.call, calls, threads)) as parts:
-        merged: T = functools.reduce(lambda *pair: reduction.merge(pair), parts)
-    return merged
 
 
 def draw_sample(source: Source, size: int, seed: int) -> RowBlock:

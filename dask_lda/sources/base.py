@@ -228,7 +228,7 @@ class Source(ABC):
         return self
 
     def flowing(self) -> Iterator[Span] | None:
-        """If the rows come only once, and so cannot be planned: spans that hold them in turn."""
+        """If the rows come only once, and so cannot be planned: short spans that hold them in turn."""
         return None
 
     def labels_only(self) -> "Source":

@@ -12,8 +12,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 from dask_lda import InputError, LinearDiscriminantAnalysis, class_statistics
-from dask_lda.core.kernel import whole
-from dask_lda.core.kernel.accumulate import Accumulator
+from dask_lda.core.kernel import single, whole
 from tests.support import blobs, eigenvalues, real_data, scatters
 
 N_ROWS, N_FEATURES = 2**18, 20
@@ -90,7 +89,6 @@ def streamed(X, y):
 @pytest.fixture
 def short_spans(monkeypatch):
     monkeypatch.setattr("dask_lda.sources.tables.pieces.BATCH_BYTES", 1)
-    monkeypatch.setattr("dask_lda.sources.tables.source.HELD_BYTES", 2**20)
     with dask.config.set(num_workers=2):
         yield
 
@@ -129,20 +127,27 @@ def test_float32_input_keeps_the_promise(make, short_spans):
         assert_allclose(found, expected, rtol=0, atol=tolerance * expected[0])
 
 
-def test_a_stream_takes_one_pilot_for_each_thread_and_keeps_its_bits(short_spans, monkeypatch):
+def test_a_stream_is_seldom_checked_and_keeps_its_bits(short_spans, monkeypatch):
     X, y = blobs(N_ROWS, N_FEATURES)
-    pilots, choose = [], Accumulator._quick_moments
-    monkeypatch.setattr(Accumulator, "_quick_moments", lambda *given: pilots.append(1) or choose(*given))
-    first, again = (class_statistics(streamed(X.astype("f4"), y), "y") for _ in range(2))
+    checks, exceeds = [], single.exceeds
+    monkeypatch.setattr(single, "exceeds", lambda *given: checks.append(1) or exceeds(*given))
+    first = class_statistics(streamed(X.astype("f4"), y), "y")
     assert first.products == {"float32": N_ROWS}
-    assert len(pilots) == 2 * 2
-    assert (first.within_scatter == again.within_scatter).all()
+    assert 2 <= len(checks) <= N_ROWS / 4096 / 4
+    assert (first.within_scatter == class_statistics(streamed(X.astype("f4"), y), "y").within_scatter).all()
 
 
 def test_a_stream_whose_axes_weaken_goes_back_to_float32(short_spans):
     X, y = blobs(N_ROWS, N_FEATURES)
-    X[50_000:, 0] = X[50_000:, 1] + 1e-2 * X[50_000:, 0]
-    assert 0.75 < class_statistics(streamed(X.astype("f4"), y), "y").product_shares["float32"] < 1
+    X[50_000:, :2] += np.geomspace(1, 100, N_ROWS - 50_000)[:, None] * X[50_000:, [2]]
+    assert 0.5 < assert_promise_kept(X.astype("f4"), y, "stream")["float32"] < 1
+
+
+def test_rare_outliers_in_a_long_stream_cost_float64_for_their_blocks_alone(short_spans):
+    X, y = blobs(4096 * 100, N_FEATURES)
+    X[4096 * 19 :: 4096 * 20] = -9999
+    with dask.config.set(num_workers=1):
+        assert class_statistics(streamed(X.astype("f4"), y), "y").products["float64"] == 4096 * 5
 
 
 def stored_as(X, dtype):
@@ -156,9 +161,13 @@ def stored_as(X, dtype):
 
 
 def assert_promise_kept(X, y, chunk_rows=None, **options):
-    features = X if chunk_rows is None else da.from_array(X, (chunk_rows, -1), name=False)
+    features, labels = X, y
+    if chunk_rows == "stream":
+        features, labels = streamed(X, y), "y"
+    elif chunk_rows is not None:
+        features = da.from_array(X, (chunk_rows, -1), name=False)
     with dask.config.set(num_workers=2):
-        quick = LinearDiscriminantAnalysis(**options).fit(features, y)
+        quick = LinearDiscriminantAnalysis(**options).fit(features, labels)
     expected = LinearDiscriminantAnalysis(precision="double", **options).fit(X, y)
     assert_allclose(quick.eigenvalues_, expected.eigenvalues_, rtol=0, atol=1e-5 * expected.eigenvalues_[0])
     return quick.statistics_.product_shares
@@ -167,11 +176,12 @@ def assert_promise_kept(X, y, chunk_rows=None, **options):
 @pytest.fixture(scope="module")
 def quick_on_little():
     with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("dask_lda.sources.tables.pieces.BATCH_BYTES", 1)
         patch.setattr("dask_lda.engine.statistics.LEAST_QUICK_VALUES", 0)
         yield
 
 
-@settings(max_examples=100)
+@settings(max_examples=130)
 @given(
     seed=st.integers(0, 2**32),
     dtype=st.sampled_from(["f4", "f4", "f4", "f2", "i1", "u1", "i2", "u2", "?"]),
@@ -183,7 +193,7 @@ def quick_on_little():
     outlier=st.sampled_from([0, 0, 30, 300, -9999]),
     outlier_width=st.sampled_from([1, 2, 40]),
     is_sorted=st.booleans(),
-    chunk_rows=st.sampled_from([None, 700, 9000]),
+    chunk_rows=st.sampled_from([None, 700, 9000, "stream"]),
     tol=st.sampled_from(["auto", 0]),
 )
 def test_the_promise_holds_on_rows_with_any_defects(

@@ -1,6 +1,7 @@
 """Real embeddings in each store and library that holds them."""
 
 import gc
+import itertools
 import json
 import struct
 import sys
@@ -33,7 +34,7 @@ from dask_lda import (
     LinearDiscriminantAnalysisCV,
     class_statistics,
 )
-from dask_lda.core.kernel.accumulate import Summarise
+from dask_lda.core.kernel.accumulate import Accumulator
 from dask_lda.sources.tables.source import TableSpan
 from tests.sources.support import fit
 from tests.support import assert_same_model, real_data
@@ -175,8 +176,7 @@ def short_flows(monkeypatch):
     """Hold 100 rows at a time, and fail if any go to a disk."""
     monkeypatch.setattr("dask_lda.sources.streams.STREAM_ROWS", 100)
     monkeypatch.setattr("dask_lda.sources.tables.pieces.BATCH_BYTES", 1)
-    monkeypatch.setattr("dask_lda.sources.tables.source.HELD_BYTES", 1)
-    monkeypatch.setattr("dask_lda.sources.tables.source.HELD_ROWS_PER_FEATURE", 0)
+    monkeypatch.setattr("dask_lda.engine.lanes.SPANS_FOR_EACH_LANE", 1)
     monkeypatch.delattr(tempfile, "mkstemp")
 
 
@@ -188,8 +188,8 @@ def test_one_pass_over_a_stream_needs_no_copy(form, table, data, tmp_path, short
 
 
 def test_a_stream_is_read_no_faster_than_it_is_reduced(table, short_flows, monkeypatch):
-    reduced, ahead, reduce = [], [], Summarise.reduce
-    monkeypatch.setattr(Summarise, "reduce", lambda *given: reduced.append(reduce(*given)) or reduced[-1])
+    reduced, ahead, add = [], [], Accumulator.add
+    monkeypatch.setattr(Accumulator, "add", lambda *given: reduced.append(add(*given)))
 
     def batches():
         for number, batch in enumerate(table.to_batches(100) * 10):
@@ -202,6 +202,17 @@ def test_a_stream_is_read_no_faster_than_it_is_reduced(table, short_flows, monke
     assert max(ahead) <= 3
 
 
+def test_a_failure_on_either_side_ends_an_endless_stream(table, data, short_flows):
+    def endless(bad):
+        for number in itertools.count():
+            yield bad() if number == 7 else table.to_batches(100)[0]
+
+    infinite = table_of(data[0] + np.inf, data[1]).to_batches(100)[0]
+    for bad, cause in [(lambda: infinite, "row 700.* is infinite"), (lambda: 1 / 0, "division by zero")]:
+        with pytest.raises(ValueError, match=cause):
+            fit(pa.RecordBatchReader.from_batches(table.schema, endless(bad)), "y")
+
+
 def test_a_bad_row_of_a_stream_is_named(data, short_flows):
     X = data[0].copy()
     X[345, 2] = np.inf
@@ -212,7 +223,7 @@ def test_a_bad_row_of_a_stream_is_named(data, short_flows):
 @pytest.mark.parametrize(("n_rows", "batch_rows", "text_bytes"), [(60_000, 2000, 2000), (3000, 1, 1)])
 def test_what_a_stream_holds_counts_toward_its_span(n_rows, batch_rows, text_bytes, table, monkeypatch):
     """Columns that are not used, and the mere number of batches."""
-    monkeypatch.setattr("dask_lda.sources.tables.source.HELD_BYTES", 2**22)
+    monkeypatch.setattr("dask_lda.engine.lanes.SPANS_FOR_EACH_LANE", 1)
     rows, alive, counts = table.take(np.arange(batch_rows) + 7 & 511), weakref.WeakSet(), []
 
     def batches():

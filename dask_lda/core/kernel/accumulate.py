@@ -2,8 +2,9 @@
 
 import logging
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
 from typing import TypeVar
 
 import numpy as np
@@ -11,20 +12,17 @@ import scipy.sparse
 
 from dask_lda.core.arrays import (
     Array,
-    arithmetic_noise,
     column_squares,
     dense,
-    is_definite,
     less_centres,
     means_by_class,
     tiles,
-    with_diagonal_added,
 )
 from dask_lda.core.devices import array_library, is_on_gpu
 from dask_lda.core.kernel import anchored, whole
 from dask_lda.core.kernel.moments import Moments, sample_of
 from dask_lda.core.kernel.products import CodedRows, Multiplier, UnsuitedRowsError
-from dask_lda.core.kernel.single import CheckedFloat32
+from dask_lda.core.kernel.single import CheckedFloat32, exceeds
 from dask_lda.core.labels import factorize, require_discrete
 from dask_lda.core.limits import FEWER_FEATURES, has_memory, require_memory, require_room_for_classes
 from dask_lda.core.rows import RowBlock, concatenate
@@ -39,6 +37,8 @@ LEAST_BLOCK_ROWS = 1024
 LEAST_HELD_VALUES = 2**21
 # The rows, beyond one for each class, by which to choose a way to multiply. With fewer, all axes look weak.
 PILOT_ROWS, PILOT_ROWS_PER_FEATURE = 1024, 4
+# A stream has no end of blocks, so its setbacks must not add up: a run of quick blocks cancels them.
+MOST_SETBACKS, FORGIVING_BLOCKS = 3, 16
 
 
 class UnsafeProductsError(Exception):
@@ -51,7 +51,7 @@ class Summarise:
 
     rounding : one entry for each feature
     quick_rows : about how many rows there are in all tasks, if products other than float64 may be tried
-    handed_on : see `in_turn`
+    comes_once : whether the rows cannot be read again, so that each block must be checked as it comes
     """
 
     rounding: Array
@@ -62,7 +62,7 @@ class Summarise:
     precision: str = "auto"  # what was asked for; `quick_rows` also depends on the input
     device: str = "cpu"
     is_diagonal: bool = False
-    handed_on: list[Moments] | None = None
+    comes_once: bool = False
 
     @property
     def settings(self) -> list[object]:
@@ -71,24 +71,16 @@ class Summarise:
 
     def reduce(self, blocks: Iterable[RowBlock]) -> ClassStatistics:
         def attempt(settings: Summarise) -> ClassStatistics:
-            accumulator = Accumulator(settings, self.handed_on.pop() if self.handed_on else None)
+            accumulator = Accumulator(settings)
             deque(map(accumulator.add, blocks), 0)  # a loop would hold each block while the next is read
-            statistics = accumulator.result()
-            if self.handed_on is not None and accumulator.served is not None:
-                self.handed_on.append(Moments(accumulator.served.afresh(), per_class=False))
-                self.handed_on[0].place(statistics.classes, statistics.means)
-            return statistics
+            return accumulator.result()
 
-        return self.safely(attempt)
+        return self.safely(attempt, blocks)
 
-    def in_turn(self) -> "Summarise":
-        """For short spans, one at a time: each multiplies as the last did, and so needs no pilot."""
-        return replace(self, handed_on=[])
-
-    def safely(self, attempt: Callable[["Summarise"], T]) -> T:
-        """Call `attempt` with these settings, and again in float64 if float32 proves unsafe."""
+    def safely(self, attempt: Callable[["Summarise"], T], blocks: Iterable[RowBlock]) -> T:
+        """Call `attempt`, which reads the blocks, and again in float64 if float32 proves unsafe."""
         try:
-            return attempt(self)
+            return attempt(replace(self, comes_once=isinstance(blocks, Iterator)))
         except UnsafeProductsError:
             logger.info("reading a span again in float64: its later rows made some axis too weak for float32")
             return attempt(replace(self, quick_rows=0))
@@ -105,12 +97,9 @@ class Summarise:
 
 
 class Accumulator:
-    """Takes labelled blocks of any size, and gives their statistics.
+    """Takes labelled blocks of any size, and gives their statistics."""
 
-    It begins with the `moments`, if any. `served` is the quick way in which the last rows were multiplied.
-    """
-
-    def __init__(self, settings: Summarise, moments: Moments | None = None) -> None:
+    def __init__(self, settings: Summarise) -> None:
         array_library(settings.device)  # a GPU that is absent fails before anything is read
         self._settings, self._n_features = settings, len(settings.rounding)
         self._left_out: Counter[str] = Counter()
@@ -118,8 +107,7 @@ class Accumulator:
         self._short_rows = 0
         self._held_blocks: list[RowBlock] = []
         self._held_values = 0
-        self._moments = moments
-        self.served: Multiplier | None = None
+        self._moments: Moments | None = None
         self._finished: list[ClassStatistics] = []
         self._doubts: list[Array] = []
         self._pilot_rows = max(PILOT_ROWS, PILOT_ROWS_PER_FEATURE * self._n_features)
@@ -133,7 +121,7 @@ class Accumulator:
             may_try and not settings.per_class and has_memory(4 * 8 * self._rows_to_try * self._n_features)
         )
         # The blocks until a quicker way is tried. Each setback makes the wait four times as long.
-        self._blocks_to_trial, self._setbacks = 0 if may_try and moments is None else -1, 0
+        self._blocks_to_trial, self._setbacks = 0 if may_try else -1, 0
 
     def add(self, block: RowBlock) -> None:
         self._left_out += block.left_out
@@ -211,14 +199,8 @@ class Accumulator:
             self._finished = [merge([*self._finished, self._two_pass(self._take_short_blocks(float))])]
         self._finish_moments()
         statistics = self._finished[0] if self._finished else self._empty()
-        if self._doubts:
-            scatter = statistics.within_scatter
-            # What float64 could not resolve either does not count.
-            floor = np.where(
-                scatter.diagonal() > 0, arithmetic_noise(self._n_features) * scatter.diagonal(), 1
-            )
-            if not is_definite(with_diagonal_added(scatter - sum(self._doubts), floor)):
-                raise UnsafeProductsError
+        if self._doubts and not exceeds(statistics.within_scatter, reduce(np.add, self._doubts)):
+            raise UnsafeProductsError
         return replace(statistics, left_out=dict(self._left_out))
 
     def _take_short_blocks(self, dtype: type | None = None) -> RowBlock:
@@ -255,7 +237,8 @@ class Accumulator:
 
     def _set_back(self, reason: UnsuitedRowsError) -> None:
         logger.info("multiplying some rows in float64: %s", reason)
-        self._blocks_to_trial, self._setbacks = 4**self._setbacks - 1, self._setbacks + 1
+        setbacks = 0 if self._blocks_to_trial < -FORGIVING_BLOCKS else min(self._setbacks, MOST_SETBACKS)
+        self._blocks_to_trial, self._setbacks = 4**setbacks - 1, setbacks + 1
 
     def _double_moments(self, rows: CodedRows) -> Moments:
         device = "cuda" if is_on_gpu(rows.features) else self._settings.device
@@ -283,7 +266,7 @@ class Accumulator:
             raise UnsuitedRowsError("the classes have too few rows in a block")
         else:
             multiplier = CheckedFloat32(values, spread, spare_rows, self._settings.quick_rows)
-        moments = Moments(multiplier, per_class=False)
+        moments = Moments(multiplier, per_class=False, comes_once=self._settings.comes_once)
         moments.place(classes, means)
         return moments
 
@@ -292,8 +275,7 @@ class Accumulator:
         if moments is None or not moments.n_rows:
             return
         self._keep(*moments.finish(), {moments.multiplier.name: moments.n_rows})
-        self.served = None if type(moments.multiplier) is Multiplier else moments.multiplier
-        if (doubt := moments.multiplier.doubt()) is not None:
+        if not self._settings.comes_once and (doubt := moments.multiplier.doubt()) is not None:
             self._doubts.append(doubt)
 
     def _keep(

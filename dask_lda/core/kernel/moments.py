@@ -1,5 +1,7 @@
 """Running sums about fixed class centres."""
 
+import copy
+
 import numpy as np
 
 from dask_lda.core.arrays import Array, dense, means_by_class
@@ -17,10 +19,12 @@ class Moments:
 
     Moving the centres costs K·d², so they stay where a class's first rows put them. That is as
     accurate as centring on the means while the means stay near; `add` notices when they do not.
+
+    With `comes_once`, rows are added only if the multiplier vouches for them, and so leave no doubt.
     """
 
-    def __init__(self, multiplier: Multiplier, per_class: bool) -> None:
-        self.multiplier, self.per_class = multiplier, per_class
+    def __init__(self, multiplier: Multiplier, per_class: bool, comes_once: bool = False) -> None:
+        self.multiplier, self.per_class, self._comes_once = multiplier, per_class, comes_once
         self.classes: Array = np.empty(0)
         self.counts = np.zeros(0)
         self.centres, self.sums = np.zeros((2, 0, multiplier.width))
@@ -50,10 +54,20 @@ class Moments:
             raise UnsuitedRowsError("the squares are not finite")
         if not surely and not self.multiplier.is_exact and self._drifts(slots, counts, sums, squares):
             raise UnsuitedRowsError("the class means have moved")
-        self.counts[everyone] += counts
-        self.sums[everyone] += sums
-        self.products[everyone if self.per_class else ...] += products
-        self.n_rows += len(rows)
+
+        def added_to(moments: Moments) -> Moments:
+            moments.counts[everyone] += counts
+            moments.sums[everyone] += sums
+            moments.products[everyone if self.per_class else ...] += products
+            moments.n_rows += len(rows)
+            return moments
+
+        if self._comes_once:
+            self.multiplier.vouch(lambda: added_to(self._copy()).finish()[-1])
+        added_to(self)
+
+    def _copy(self) -> "Moments":
+        return copy.deepcopy(self, {id(shared): shared for shared in (self.multiplier, self.classes)})
 
     def _slots_for(self, classes: Array) -> tuple[Array, Array]:
         """Where each class is kept, and a mask of those for which room had to be made."""

@@ -4,6 +4,7 @@
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
@@ -58,10 +59,6 @@ class Multiplier:
             min(16 * n_features, MOST_TILE_VALUES // n_features),
         )
 
-    def afresh(self) -> "Multiplier":
-        """The same way to multiply, with the rows so far forgotten."""
-        return self
-
     def centres_near(self, means: Array) -> Array:
         """(K, width) the points about which to multiply classes that have these means."""
         return means
@@ -100,6 +97,9 @@ class Multiplier:
     def doubt(self) -> Array | None:
         """(d, d) a matrix that the final scatter must exceed for these products to be accurate enough."""
         return None
+
+    def vouch(self, scatter: Callable[[], Array]) -> None:
+        """Raise `UnsuitedRowsError` unless the scatter so far exceeds the doubt so far."""
 
     def _multiply(self, tile: CodedRows, centres: Array) -> tuple[Array, Array]:
         xp = self._xp

@@ -6,10 +6,22 @@ accurate in their own right. Where weak axes are many because the features move 
 spectrum do, a few leading features are first regressed out of the others.
 """
 
+from collections.abc import Callable
+
 import numkong
 import numpy as np
 
-from dask_lda.core.arrays import Array, column_squares, convert, less_centres, sum_by_class, tiles
+from dask_lda.core.arrays import (
+    Array,
+    arithmetic_noise,
+    column_squares,
+    convert,
+    is_definite,
+    less_centres,
+    sum_by_class,
+    tiles,
+    with_diagonal_added,
+)
 from dask_lda.core.kernel.products import CodedRows, Multiplier, UnsuitedRowsError
 from dask_lda.core.recycling import recycled
 from dask_lda.core.symmetric import Symmetric
@@ -22,6 +34,7 @@ REPEAT_ERROR = 2e-6  # of adding the same value again and again
 OUTLIER_ERROR = 8e-7  # of a tile in which one row outweighs the others
 
 MARGIN = 1.25  # the first check is the stricter, so that chance alone seldom makes a task start again
+ROOMS = (2, 1.25, 1)  # times the errors so far, for which `vouch` tries to vouch
 OUTLYING = 16  # times a feature's usual squares
 FEW_COLUMNS = 8  # cost BLAS little more than two
 N_LEADERS = 4
@@ -68,12 +81,8 @@ class CheckedFloat32(Multiplier):
 
         self._usual = spread**2 * (not len(self._leaders))  # a row's squares, by which an outlier shows
         self._usual[self._tiny] *= self._tiny_scales**2
-        self.afresh()
-
-    def afresh(self) -> "CheckedFloat32":
-        self._squares, self._peak, self._repeats = np.zeros((3, self.width))
+        self._squares, self._peak, self._repeats, self._vouched = np.zeros((4, self.width))
         self._n_rows = self._longest = 0
-        return self
 
     def _choose_columns(self, standard: Array, units: Array, varies: Array) -> None:
         """The leaders and the further columns, from the pilot in units of each feature's spread."""
@@ -166,6 +175,7 @@ class CheckedFloat32(Multiplier):
         if np.count_nonzero((own > OUTLYING * max(n_rows, 1024) * self._usual) & (self._usual > 0)) > 1:
             raise UnsuitedRowsError("some rows lie far from the others")
         self._n_rows += n_rows
+        self._n_tiles = max(self._n_tiles, self._n_rows / self.tile_rows)  # a stream may outrun its guess
         self._longest = max(n_rows, self._longest)
         self._squares += squares
         repeats = self._repeats[: self.n_features] / self._n_rows
@@ -180,10 +190,22 @@ class CheckedFloat32(Multiplier):
         offsets, scatter = super().about_means(origins, counts, sums, products)
         return own + self._to_features(offsets), self._on_both_sides(scatter)
 
-    def doubt(self) -> Array:
+    def _errors(self) -> Array:
         outlying = np.maximum(self._peak - 2 * self._longest / self._n_rows * self._squares, 0)
-        errors = self._error(self._repeats / self._n_rows) * self._squares + OUTLIER_ERROR * outlying
-        return self._on_both_sides(np.diag(errors / PROMISE))
+        errors: Array = self._error(self._repeats / self._n_rows) * self._squares + OUTLIER_ERROR * outlying
+        return errors
+
+    def doubt(self) -> Array:
+        return self._on_both_sides(np.diag(self._errors() / PROMISE))
+
+    def vouch(self, scatter: Callable[[], Array]) -> None:
+        """A scatter only grows, so one that has room to spare vouches for later rows too."""
+        if ((errors := self._errors()) <= self._vouched).all():
+            return
+        found, doubt = scatter(), self.doubt()
+        if (room := next((room for room in ROOMS if exceeds(found, room * doubt)), None)) is None:
+            raise UnsuitedRowsError("some axis has become too weak for float32")
+        self._vouched = room * errors
 
     def _to_features(self, rows: Array) -> Array:
         """Undo the scaling and the regression, and let the further columns correct the features."""
@@ -201,6 +223,13 @@ class CheckedFloat32(Multiplier):
         both = self._to_features(self._to_features(matrix).T)
         symmetric: Array = (both + both.T) / 2
         return symmetric
+
+
+def exceeds(scatter: Array, doubt: Array) -> bool:
+    """Along every axis. What float64 could not resolve either does not count."""
+    squares = scatter.diagonal()
+    floor = np.where(squares > 0, arithmetic_noise(len(scatter)) * squares, 1)
+    return is_definite(with_diagonal_added(scatter - doubt, floor))
 
 
 def _spectral_variance(standard: Array, spare_rows: int) -> float:

@@ -96,7 +96,7 @@ class SummariseFolds:
         return (16 if roomy else 4) * self.assignment.n_folds
 
     def reduce(self, blocks: Iterable[RowBlock]) -> FoldParts:
-        return self.summarise.safely(lambda settings: self._reduce(blocks, settings))
+        return self.summarise.safely(lambda settings: self._reduce(blocks, settings), blocks)
 
     def _reduce(self, blocks: Iterable[RowBlock], settings: Summarise) -> FoldParts:
         def finish() -> FoldParts:

@@ -34,13 +34,12 @@ from dask_lda.sources.base import (
 from dask_lda.sources.grids.arrays import InputArray, Part, in_dask
 from dask_lda.sources.grids.span import as_weights
 from dask_lda.sources.tables.picking import ROW_BYTES, Picker, PieceRows
-from dask_lda.sources.tables.pieces import ColumnParser, HeldRows, at_least
+from dask_lda.sources.tables.pieces import ColumnParser, HeldRows
 from dask_lda.stores.digest import digest
 from dask_lda.stores.regions import Region
 from dask_lda.stores.variables import Variable
 
 BATCH_MEMORY = 64 * MiB
-HELD_BYTES, HELD_ROWS_PER_FEATURE = 160 * MiB, 16
 COORDINATE_ROWS = 2**20
 TIME_UNITS = {"s": "seconds", "ms": "milliseconds", "us": "microseconds", "ns": "nanoseconds"}
 
@@ -159,30 +158,21 @@ class TableSource(Source):
     def repeatable(self) -> "TableSource":
         return self if self.runs[0].piece.is_settled else self.numbered()
 
-    @property
-    def _task_bytes(self) -> int:
-        """Rows that come only once are held until their span is reduced, since it may read them twice."""
-        held = max(HELD_BYTES, HELD_ROWS_PER_FEATURE * self.n_features * self.layout.row_bytes)
-        return BATCH_MEMORY if self.runs[0].piece.is_settled else held
-
     def flowing(self) -> Iterator[Span] | None:
-        run = self.runs[0]
-        if run.piece.is_settled:
-            return None
+        return None if self.runs[0].piece.is_settled else self._batches(self.runs[0])
 
-        def runs() -> Iterator[PieceRows]:
-            first, has_selected = 0, False
-            for batch in run.piece.batches([], self.layout.row_bytes):
-                piece = HeldRows(f"{run.piece.file} from row {first:,}", batch)
-                yield (rows := replace(run, piece=piece, offset=None if self.picker.types else first))
-                first += len(batch)
-                has_selected = has_selected or self.picker.selects_any(rows)
-            if not has_selected:
-                raise run.selection.nothing_selected(run.piece.file)
-
-        common = (self.layout, self.picker, self.options, self.reads_features)
-        held = at_least(self._task_bytes, runs(), lambda each: each.piece.n_bytes)
-        return (TableSpan(*common, some, None, None, None) for some in held)
+    def _batches(self, run: PieceRows) -> Iterator[Span]:
+        first, has_selected = 0, False
+        for batch in run.piece.batches([], self.layout.row_bytes):
+            piece = HeldRows(f"{run.piece.file} from row {first:,}", batch)
+            rows = replace(run, piece=piece, offset=None if self.picker.types else first)
+            yield TableSpan(
+                self.layout, self.picker, self.options, self.reads_features, [rows], None, None, None
+            )
+            first += len(batch)
+            has_selected = has_selected or self.picker.selects_any(rows)
+        if not has_selected:
+            raise run.selection.nothing_selected(run.piece.file)
 
     def _matches(self, columns: Sequence[str]) -> dict[int, str]:
         """For each piece by its id, a digest of what it takes from the joined table."""
@@ -217,7 +207,7 @@ class TableSource(Source):
         keys = [{key: value.as_py() for key, value in runs[0].piece.keys.items()} for runs in spans]
         pieces = [runs[-1].piece.identity() for runs in spans]
         return Plan(
-            nodes, (tuple(sizes),), self._task_bytes, shared, in_dask(self.sides), identities, keys, pieces
+            nodes, (tuple(sizes),), BATCH_MEMORY, shared, in_dask(self.sides), identities, keys, pieces
         )
 
     def _spans(self, size: SpanSize) -> list[list[PieceRows]]:
