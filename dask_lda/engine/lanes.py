@@ -13,18 +13,19 @@ from dask_lda.sources.base import Span
 
 T = TypeVar("T")
 
-SPANS_FOR_EACH_LANE = 4  # that may be under way, so that a short delay in one lane stops no other
+SPANS_FOR_EACH_THREAD = 3  # that may be under way, so that a short delay in one lane stops no other
 
 
 def reduce_in_lanes(
-    reduce: Callable[[Iterator[RowBlock]], T], spans: Iterable[Span], n_lanes: int
+    reduce: Callable[[Iterator[RowBlock]], T], spans: Iterable[Span], threads: int
 ) -> list[T]:
     """The spans are dealt in turn, so that the result's bits do not depend on which thread is quicker.
 
     This thread reads them, since a user's stream may be bound to it.
     """
+    n_lanes = threads + (threads > 1)  # or a core would idle whenever the reader slows one lane
     queues = [SimpleQueue[Span | None]() for _ in range(n_lanes)]
-    lanes, room = list[Future[T]](), threading.Semaphore(SPANS_FOR_EACH_LANE * n_lanes)
+    lanes, room = list[Future[T]](), threading.Semaphore(SPANS_FOR_EACH_THREAD * threads)
 
     def blocks_in(queue: SimpleQueue[Span | None]) -> Iterator[RowBlock]:
         while span := queue.get():

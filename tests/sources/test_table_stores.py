@@ -176,7 +176,7 @@ def short_flows(monkeypatch):
     """Hold 100 rows at a time, and fail if any go to a disk."""
     monkeypatch.setattr("dask_lda.sources.streams.STREAM_ROWS", 100)
     monkeypatch.setattr("dask_lda.sources.tables.pieces.BATCH_BYTES", 1)
-    monkeypatch.setattr("dask_lda.engine.lanes.SPANS_FOR_EACH_LANE", 1)
+    monkeypatch.setattr("dask_lda.engine.lanes.SPANS_FOR_EACH_THREAD", 1)
     monkeypatch.delattr(tempfile, "mkstemp")
 
 
@@ -223,7 +223,7 @@ def test_a_bad_row_of_a_stream_is_named(data, short_flows):
 @pytest.mark.parametrize(("n_rows", "batch_rows", "text_bytes"), [(60_000, 2000, 2000), (3000, 1, 1)])
 def test_what_a_stream_holds_counts_toward_its_span(n_rows, batch_rows, text_bytes, table, monkeypatch):
     """Columns that are not used, and the mere number of batches."""
-    monkeypatch.setattr("dask_lda.engine.lanes.SPANS_FOR_EACH_LANE", 1)
+    monkeypatch.setattr("dask_lda.engine.lanes.SPANS_FOR_EACH_THREAD", 1)
     rows, alive, counts = table.take(np.arange(batch_rows) + 7 & 511), weakref.WeakSet(), []
 
     def batches():

@@ -64,12 +64,12 @@ class Multiplier:
         return means
 
     def products(self, rows: CodedRows, centres: Array) -> tuple[Array, Array]:
-        """Σ w (x − c) for each class, and Σ w (x − c)(x − c)ᵀ. The tiles are summed in float64."""
+        """Σ w (x − c) for each class, and Σ w (x − c)(x − c)ᵀ. More than two tiles are summed in float64."""
         centres, n_tiles = self._xp.asarray(centres, self.dtype), math.ceil(len(rows) / self.tile_rows)
         first, *others = map(rows.take, tiles(len(rows), math.ceil(len(rows) / n_tiles)))
         sums, gram = self._multiply(first, centres)
-        if others:
-            sums, gram = convert(sums, float), convert(gram, float)
+        if others:  # BLAS rounds a dozen partial sums in a tile, so one more for a second tile is no loss
+            sums, gram = convert(sums, float), convert(gram, float) if others[1:] or self.is_exact else gram
         for tile in others:
             tile_sums, product = self._multiply(tile, centres)
             sums += tile_sums
