@@ -68,8 +68,11 @@ class Multiplier:
         centres, n_tiles = self._xp.asarray(centres, self.dtype), math.ceil(len(rows) / self.tile_rows)
         first, *others = map(rows.take, tiles(len(rows), math.ceil(len(rows) / n_tiles)))
         sums, gram = self._multiply(first, centres)
-        if others:  # BLAS rounds a dozen partial sums in a tile, so one more for a second tile is no loss
-            sums, gram = convert(sums, float), convert(gram, float) if others[1:] or self.is_exact else gram
+        if others:
+            sums = convert(sums, float)
+            # BLAS rounds a dozen partial sums in a tile, so one more for a second tile is no loss.
+            if len(others) > 1 or self.is_exact:
+                gram = convert(gram, float)
         for tile in others:
             tile_sums, product = self._multiply(tile, centres)
             sums += tile_sums
